@@ -1,0 +1,20 @@
+"""miniflow: operators, gradients and fast kernels for variable-length sequences, without padding."""
+
+from miniflow import jit, kernels, layers, optimizer
+from miniflow.backward import append_backward, gradients
+from miniflow.core import initializer
+from miniflow.core.batching import batches
+from miniflow.core.context import ExecutionContext
+from miniflow.core.dims import Dim, agree, check
+from miniflow.core.dtypes import FLOATS, INTS
+from miniflow.core.errors import MiniflowError
+from miniflow.core.grad import GradContext, Grads
+from miniflow.core.inference import side_outputs
+from miniflow.core.leaves import data, parameter
+from miniflow.core.op import op
+from miniflow.core.program import Program, append_op
+from miniflow.core.registry import OpRegistry, kernel, registry
+from miniflow.core.scope import Scope
+from miniflow.core.tensor import LoDTensor
+from miniflow.core.variable import Variable, grad_var_name
+from miniflow.runtime.executor import Executor, evaluate

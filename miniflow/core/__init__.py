@@ -1,0 +1,1 @@
+"""Tensors, programs, op definitions and the registry: everything that needs no compiler."""

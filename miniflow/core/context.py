@@ -1,0 +1,76 @@
+"""ExecutionContext: what a kernel sees of its operation."""
+
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+from miniflow.core.device import Device
+from miniflow.core.errors import NotFoundError, not_found
+from miniflow.core.program import Operation
+from miniflow.core.tensor import LoDTensor
+
+T = TypeVar("T")
+
+
+class Context(Generic[T]):
+    """An operation's tensors by slot, and its attributes."""
+
+    def __init__(
+        self,
+        operation: Operation,
+        inputs: Mapping[str, list[T]],
+        outputs: Mapping[str, list[T]],
+        device: Device,
+        is_test: bool,
+    ) -> None:
+        self.operation = operation
+        self.device = device
+        self.is_test = is_test  # whether the program is in inference mode
+        self._inputs = inputs
+        self._outputs = outputs
+
+    def input(self, slot: str) -> T:
+        return self.inputs(slot)[0]
+
+    def inputs(self, slot: str) -> list[T]:
+        if slot not in self._inputs:
+            error = not_found("input", slot, self._inputs)
+            if self.operation.forward:
+                error = NotFoundError(f"{error} (a grad kernel gets only what its maker lists in `reads`)")
+            raise error
+        return self._inputs[slot]
+
+    def output(self, slot: str) -> T:
+        return self.outputs(slot)[0]
+
+    def outputs(self, slot: str) -> list[T]:
+        if slot not in self._outputs:
+            error = not_found("output", slot, self._outputs)
+            if self.operation.forward:
+                error = NotFoundError(f"{error} (ask `has_output` whether a gradient is wanted)")
+            raise error
+        return self._outputs[slot]
+
+    def has_input(self, slot: str) -> bool:
+        return slot in self._inputs
+
+    def has_output(self, slot: str) -> bool:
+        return slot in self._outputs
+
+    def attr(self, name: str) -> Any:
+        if name not in self.operation.attrs:
+            raise not_found("attribute", name, self.operation.attrs)
+        return self.operation.attrs[name]
+
+    @property
+    def xp(self) -> Any:
+        """NumPy or CuPy."""
+        return self.device.xp
+
+    @property
+    def stream(self) -> Any:
+        """The CUDA stream that the run is on, or None."""
+        return self.device.stream
+
+
+class ExecutionContext(Context[LoDTensor]):
+    """Inputs and outputs are contiguous. Outputs arrive allocated, with undefined contents."""

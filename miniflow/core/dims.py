@@ -1,0 +1,154 @@
+"""Symbolic sizes. Shapes and LoDs are inferred once in these terms, and each run only binds them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from miniflow.core.errors import InvalidError
+from miniflow.core.inference import current_inference
+from miniflow.core.lod import longest
+
+if TYPE_CHECKING:
+    from miniflow.core.variable import Variable
+
+
+@dataclass(frozen=True)
+class OffsetsOf:
+    """Stands for a ragged dimension's offsets, as a source or an argument."""
+
+    dim: Dim
+
+
+# What a size is computed from. The function gets a Dim as an int, and the others as NumPy arrays.
+# In a `jit` kernel, its tensors take the place of variables.
+Source: TypeAlias = "Dim | OffsetsOf | Variable | Any"
+
+
+class Dim:
+    """The length of an axis. A ragged one also carries the offsets that cut it into `parent` sequences."""
+
+    def __init__(self, label: str, size: int | None = None, parent: Dim | None = None) -> None:
+        self.label = label  # how errors speak of it
+        self.size = size  # None until a run
+        self.levels: tuple[Dim, ...] = (*parent.levels, self) if parent else ()  # outermost first
+        self.feed: Variable | None = None  # a feed binds it, or `compute` does
+        self.compute: Callable[..., Any] | None = None
+        self.sources: tuple[Source, ...] = ()
+        self.origin: object = None  # the op to blame when `compute` raises
+        self._parent = parent
+        self._derived: dict[tuple[object, ...], Dim] = {}
+
+    @staticmethod
+    def computed(compute: Callable[..., Any], *sources: Source, parent: Dim | None = None) -> Dim:
+        """A size that each run computes. With `parent` it is ragged, and `compute` returns its offsets.
+
+        `compute` may raise to refuse its input. A variable among the sources makes the size depend
+        on data, so the run pauses for it.
+        """
+        inference = current_inference.get()
+        dim = Dim(f"the size from {inference.type}" if inference else "a computed size", None, parent)
+        dim.compute, dim.sources, dim.origin = compute, sources, inference
+        return dim
+
+    def derive(self, compute: Callable[..., int], *sources: Source) -> Dim:
+        """Like `computed`, but equal requests of this Dim give the same Dim, so it is computed once."""
+        if (compute, *sources) not in self._derived:
+            self._derived[compute, *sources] = Dim.computed(compute, *sources)
+        return self._derived[compute, *sources]
+
+    @property
+    def ragged(self) -> bool:
+        return self._parent is not None
+
+    @property
+    def parent(self) -> Dim:
+        """The dimension that counts this one's sequences."""
+        if self._parent is None:
+            raise InvalidError(
+                "expected an input with a LoD, but got a dense one; declare it with lod_level=1"
+            )
+        return self._parent
+
+    @property
+    def offsets(self) -> OffsetsOf:
+        _ = self.parent
+        return OffsetsOf(self)
+
+    @property
+    def longest(self) -> Dim:
+        """The length of the longest sequence."""
+        return self.derive(longest, self.offsets)
+
+    @property
+    def dense(self) -> Dim:
+        """The same size without a LoD."""
+        if not self.ragged:
+            return self
+        return self.derive(int, self) if self.size is None else as_dim(self.size)
+
+    def __repr__(self) -> str:
+        return str(-1 if self.size is None else self.size)
+
+
+@cache
+def _fixed(size: int) -> Dim:
+    return Dim("the fixed size", size)
+
+
+def as_dim(size: Dim | int) -> Dim:
+    return size if isinstance(size, Dim) else _fixed(int(size))
+
+
+def _multiply(*sizes: int) -> int:
+    return math.prod(sizes)
+
+
+def product(sizes: Iterable[Dim | int]) -> Dim:
+    """The number of elements in these axes. Among ones, a ragged dimension stays itself."""
+    dims = [dim for dim in map(as_dim, sizes) if dim is not ONE]
+    unknown = [dim for dim in dims if dim.size is None]
+    if len(dims) == 1:
+        return dims[0]
+    known = _fixed(math.prod(dim.size for dim in dims if dim.size is not None))
+    return unknown[0].derive(_multiply, *unknown, known) if unknown else known
+
+
+ONE = _fixed(1)
+
+
+def agree(first: Dim | int, *others: Dim | int) -> Dim:
+    """Demand equal sizes, and equal LoDs where two have one. Returns the most informative of them.
+
+    What cannot be settled while the graph is built is checked on every run.
+    """
+    best = as_dim(first)
+    for other in map(as_dim, others):
+        if other is best:
+            continue
+        if None not in (best.size, other.size) and best.size != other.size:
+            raise InvalidError(f"sizes must agree, but one is {best.size} and another is {other.size}")
+        if best.ragged and other.ragged and len(best.levels) != len(other.levels):
+            levels = f"{len(best.levels)} and {len(other.levels)}"
+            raise InvalidError(f"LoDs must agree, but the inputs have {levels} levels")
+        if inference := current_inference.get():
+            inference.agreements.append((best, other))
+        best = max(best, other, key=lambda dim: (dim.ragged, dim.size is not None))
+    return best
+
+
+def check(condition: Callable[..., object], *sources: Source) -> None:
+    """Call `condition`, which raises on bad input: now if all sources are fixed sizes, else on every run."""
+
+    def checked(*values: object) -> int:
+        condition(*values)
+        return 0
+
+    sizes = [source.size if isinstance(source, Dim) else None for source in sources]
+    if None not in sizes:
+        condition(*sizes)
+    elif inference := current_inference.get():
+        inference.checks.append(Dim.computed(checked, *sources))

@@ -1,0 +1,82 @@
+"""Levels of detail: the offsets that cut a tensor's rows into sequences."""
+
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from miniflow.core.dtypes import as_array
+from miniflow.core.errors import InvalidError, MiniflowError
+
+Offsets: TypeAlias = NDArray[np.int64]
+LoD: TypeAlias = tuple[Offsets, ...]
+
+
+def frozen(offsets: ArrayLike) -> Offsets:
+    """A copy that can never be made writable: kernels trust offsets once they are checked."""
+    return np.frombuffer(np.asarray(offsets, np.int64).tobytes(), np.int64)
+
+
+def offsets_of(lengths: ArrayLike) -> Offsets:
+    lengths = np.asarray(lengths)
+    offsets = np.zeros(lengths.size + 1, np.int64)
+    np.add.accumulate(lengths.ravel(), dtype=np.int64, out=offsets[1:])
+    return offsets
+
+
+def lengths_of(offsets: Offsets) -> Offsets:
+    return offsets[1:] - offsets[:-1]
+
+
+def longest(offsets: Offsets) -> int:
+    lengths = lengths_of(offsets)
+    return int(lengths[lengths.argmax()]) if lengths.size else 0
+
+
+def ranges(starts: Offsets, offsets: Offsets) -> Offsets:
+    """Runs of consecutive integers, joined: run i begins at starts[i] and is as long as sequence i."""
+    return np.repeat(starts - offsets[:-1], lengths_of(offsets)) + np.arange(offsets[-1])
+
+
+def show(values: ArrayLike) -> str:
+    """A short, plain rendering of offsets or lengths."""
+    items = np.asarray(values)
+    if len(items) <= 16:
+        return str(items.tolist())
+    return f"{str(items[:8].tolist())[:-1]}, ..., {str(items[-4:].tolist())[1:]}"
+
+
+def integer_levels(levels: Iterable[ArrayLike]) -> list[Offsets]:
+    """Users' levels of offsets or lengths, as one-dimensional int64 arrays."""
+    try:
+        arrays = [as_array(level, np.int64) for level in levels]
+    except MiniflowError as error:
+        raise error.at("LoD") from None
+    except TypeError:
+        raise InvalidError(f"a LoD is a list of levels, but got {levels!r}") from None
+    if any(array.ndim != 1 for array in arrays):
+        raise InvalidError("a LoD is a list of levels, each a list of integers, such as [[0, 2, 5]]")
+    return [array if isinstance(array, np.ndarray) else array.get() for array in arrays]
+
+
+def check_offsets(offsets: Offsets, count: int, unit: str = "rows") -> None:
+    """Raise unless `offsets` cut `count` items into sequences."""
+    if len(offsets) and offsets[0] == 0 and offsets[-1] == count and not (offsets[1:] < offsets[:-1]).any():
+        return
+    message = f"offsets must rise from 0 to {count}, the number of {unit}, but are {show(offsets)}"
+    if len(offsets) and offsets.min() >= 0 and (offsets.sum() == count or offsets[0] > 0):
+        message += ". If these are lengths, use LoDTensor.from_lengths"
+    raise InvalidError(message)
+
+
+def checked_lod(levels: Iterable[ArrayLike], shape: tuple[int, ...]) -> LoD:
+    lod = tuple(map(frozen, integer_levels(levels)))
+    if lod:
+        if not shape:
+            raise InvalidError("a 0-D tensor has no rows, so it cannot have a LoD")
+        count, unit = shape[0], "rows"
+        for offsets in reversed(lod):
+            check_offsets(offsets, count, unit)
+            count, unit = len(offsets) - 1, "sequences in the next level"
+    return lod

@@ -1,0 +1,243 @@
+"""Program: a list of operations over variables. It is data, and holds no values."""
+
+from __future__ import annotations
+
+import copy
+import secrets
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+
+from miniflow.core.dims import Dim, OffsetsOf
+from miniflow.core.errors import InvalidError, NotFoundError, WrongTypeError, not_found
+from miniflow.core.inference import Inference
+from miniflow.core.registry import registry
+from miniflow.core.variable import Parameter, Variable
+
+if TYPE_CHECKING:
+    from miniflow.core.grad import GradOp
+    from miniflow.core.op import Op
+
+Slots: TypeAlias = dict[str, Any]  # slot -> a variable, or a tuple of them
+Role: TypeAlias = Literal["forward", "backward", "optimize"]
+
+_entered: ContextVar[tuple[Program, ...]] = ContextVar("entered_programs", default=())
+
+
+def flatten(slots: Mapping[str, Any]) -> list[Any]:
+    """Everything in these slots, with list slots spread out."""
+    return [item for held in slots.values() for item in (held if isinstance(held, tuple) else (held,))]
+
+
+@dataclass(eq=False, repr=False)
+class Operation:
+    """One use of an op in a program."""
+
+    op: Op | GradOp
+    inputs: Slots
+    outputs: Slots
+    attrs: Mapping[str, Any]
+    inference: Inference
+    forward: Operation | None = None  # for a grad op: the operation that it differentiates
+    role: Role = "forward"
+
+    @property
+    def type(self) -> str:
+        return self.op.type
+
+    @property
+    def updates_state(self) -> bool:
+        return any(isinstance(output.updates, Parameter) for output in flatten(self.outputs))
+
+    def dims(self) -> list[Dim]:
+        """The sizes that must be bound, and so checked, before this operation runs."""
+        variables = flatten(self.inputs) + flatten(self.outputs)
+        agreed = [dim for pair in self.inference.agreements for dim in pair]
+        return [dim for variable in variables for dim in variable.dims] + agreed + self.inference.checks
+
+    def __repr__(self) -> str:
+        return str(self.inference)
+
+
+class Program:
+    """A graph. Ops called inside `with program:` are appended to it."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        if seed is not None and (not isinstance(seed, Integral) or seed < 0):
+            raise InvalidError(f"seed must be None or a whole number from 0 up, but is {seed!r}")
+        self.seed = secrets.randbits(63) if seed is None else int(seed)
+        self.operations: list[Operation] = []
+        self.for_test = False
+        self.version = 0  # counts changes, so that executors know when to plan again
+        self._variables: dict[Variable, None] = {}  # an ordered set
+        self._by_name: dict[str, Variable] = {}
+        self._stems: Counter[str] = Counter()
+        self._role: Role = "forward"
+
+    def __enter__(self) -> Self:
+        _entered.set((*_entered.get(), self))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _entered.set(_entered.get()[:-1])
+
+    def __contains__(self, variable: object) -> bool:
+        return variable in self._variables
+
+    def active(self) -> Program:
+        """The program that ops on this one's variables go to: the entered one, if any."""
+        return entered[-1] if (entered := _entered.get()) else self
+
+    @property
+    def variables(self) -> list[Variable]:
+        return list(self._variables)
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        return [variable for variable in self._variables if isinstance(variable, Parameter)]
+
+    @property
+    def feeds(self) -> list[Variable]:
+        return [v for v in self._variables if v.producer is None and not isinstance(v, Parameter)]
+
+    def var(self, name: str | Variable) -> Variable:
+        """The variable of this name. Given a variable, check that it is in this program."""
+        if isinstance(name, Variable):
+            if name not in self._variables:
+                raise NotFoundError(f"{name!r} is not in this program")
+            return name
+        if not isinstance(name, str):
+            raise WrongTypeError(f"expected a variable or its name, but got a {type(name).__name__}")
+        if name not in self._by_name:
+            raise not_found("variable", name, self._by_name)
+        return self._by_name[name]
+
+    def find(self, name: str) -> Variable | None:
+        return self._by_name.get(name)
+
+    def unique_name(self, stem: str) -> str:
+        """`stem`, numbered if a variable already has that name."""
+        name = stem
+        while name in self._by_name:
+            self._stems[stem] += 1
+            name = f"{stem}_{self._stems[stem]}"
+        return name
+
+    def add(self, variable: Variable, name: str) -> None:
+        self.rename(variable, name)
+        variable.program = self
+        self._variables[variable] = None
+
+    def rename(self, variable: Variable, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise WrongTypeError(f"a name must be a non-empty string, but is {name!r}")
+        if self._by_name.get(name, variable) is not variable:
+            raise InvalidError(f"this program already has a variable named {name!r}")
+        self._by_name.pop(variable.name, None)
+        self._by_name[name] = variable
+        variable.name = name
+        self.version += 1
+
+    def append(self, operation: Operation) -> None:
+        """Add an inferred operation, and name its outputs."""
+        operation.role = self._role
+        for slot, held in operation.outputs.items():
+            for output in flatten({slot: held}):
+                self.add(output, self.unique_name(operation.type + ("" if slot == "Out" else f".{slot}")))
+                output.producer = operation
+        self.operations.append(operation)
+
+    def append_op(
+        self, type: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None
+    ) -> Slots:
+        with self:
+            return dict(registry.op(type).append(inputs, attrs or {}).outputs)
+
+    @contextmanager
+    def building(self, role: Role) -> Iterator[None]:
+        """Enter the program to append operations of one role. An error takes them all out again."""
+        outer, self._role = self._role, role
+        operations, variables = len(self.operations), len(self._variables)
+        try:
+            with self:
+                yield
+        except BaseException:
+            del self.operations[operations:]
+            for variable in self.variables[variables:]:
+                del self._variables[variable], self._by_name[variable.name]
+            raise
+        finally:
+            self._role = outer
+
+    def needed(self, targets: Iterable[Variable]) -> tuple[list[Operation], set[object]]:
+        """The operations that `targets` need, in order, and everything reached on the way."""
+        reached: set[object] = set()
+        pending: list[object] = list(targets)
+        while pending:
+            node = pending.pop()
+            if node is None or node in reached:
+                continue
+            reached.add(node)
+            match node:
+                case Variable():
+                    pending += [node.producer, *node.dims]
+                case Operation():
+                    pending += flatten(node.inputs) + node.dims()
+                case Dim():
+                    pending += [node.feed, *node.sources, node.parent if node.ragged else None]
+                case OffsetsOf():
+                    pending.append(node.dim)
+        return [operation for operation in self.operations if operation in reached], reached
+
+    def clone(self, for_test: bool = False) -> Program:
+        """A copy that shares this program's variables.
+
+        With `for_test`, only the forward part, in inference mode: running it changes no state.
+        """
+        dropped: set[Variable] = set()
+        for operation in self.operations if for_test else ():
+            trains = operation.role != "forward" or operation.updates_state
+            if trains or not dropped.isdisjoint(flatten(operation.inputs)):
+                dropped.update(flatten(operation.outputs))
+        return self._subset([v for v in self._variables if v not in dropped], for_test or self.for_test)
+
+    def prune(self, targets: Sequence[Variable | str] | Variable | str) -> Program:
+        """A program for inference that holds only what `targets` need."""
+        listed = [targets] if isinstance(targets, Variable | str) else targets
+        operations, reached = self.needed(map(self.var, listed))
+        for operation in operations:
+            if operation.updates_state:
+                raise InvalidError(
+                    f"a program for inference changes no state, but the targets need {operation}"
+                )
+        kept = [v for v in self._variables if v in reached or v.producer in reached]
+        return self._subset(kept, for_test=True)
+
+    def _subset(self, variables: list[Variable], for_test: bool) -> Program:
+        subset = copy.copy(self)
+        producers = {variable.producer for variable in variables}
+        subset.operations = [operation for operation in self.operations if operation in producers]
+        subset.for_test = for_test
+        subset._variables = dict.fromkeys(variables)
+        subset._by_name = {variable.name: variable for variable in variables}
+        subset._stems = self._stems.copy()
+        return subset
+
+
+def current_program(*variables: object) -> Program:
+    """The entered program, or else the one that these variables were made in."""
+    if entered := _entered.get():
+        return entered[-1]
+    for variable in variables:
+        if isinstance(variable, Variable):
+            return variable.program
+    raise InvalidError("no program is being built; do this inside `with mf.Program() as program:`")
+
+
+def append_op(type: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None) -> Slots:
+    """Append any op by its type name: variables by slot in, variables by slot out."""
+    return dict(registry.op(type).append(inputs, attrs or {}).outputs)

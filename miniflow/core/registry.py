@@ -1,0 +1,103 @@
+"""OpRegistry: every op, and its kernels by (op, device, dtype)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+from miniflow.core.dtypes import dtype_name
+from miniflow.core.errors import InvalidError, NotFoundError, not_found
+
+if TYPE_CHECKING:
+    from miniflow.core.grad import GradOp
+    from miniflow.core.op import Op
+
+DEVICES = ("cpu", "cuda")
+
+Key: TypeAlias = tuple[str, str, str]
+Kernel: TypeAlias = Callable[[Any], None]
+K = TypeVar("K", bound=Kernel)
+
+
+class OpRegistry:
+    """Ops by type name, and kernels by key. A key may hold one kernel for each library."""
+
+    def __init__(self) -> None:
+        self.ops: dict[str, Op] = {}
+        self.version = 0  # counts changes, so that executors know when to plan again
+        self._kernels: dict[Key, dict[str, Kernel]] = {}
+
+    def add_op(self, op: Op) -> None:
+        """Add an op. Its module may define it again, as a notebook does; that drops the old kernels."""
+        if old := self.ops.get(op.type):
+            if old.infer.__module__ != op.infer.__module__:
+                raise InvalidError(f"an op named {op.type!r} is already defined in {old.infer.__module__}")
+            self.remove_op(op.type)
+        self.ops[op.type] = op
+
+    def remove_op(self, type: str) -> None:
+        op = self.op(type)
+        del self.ops[type]
+        self._kernels = {k: v for k, v in self._kernels.items() if k[0] not in (type, op.grad.type)}
+        self.version += 1
+
+    def op(self, type: str) -> Op:
+        if type not in self.ops:
+            raise not_found("op", type, self.ops)
+        return self.ops[type]
+
+    def register(
+        self, keys: Sequence[Key], kernel: Kernel, library: str = "plain", replace: bool = False
+    ) -> None:
+        for key in keys:
+            if key[0].removesuffix("_grad") not in self.ops:
+                self.op(key[0])
+            if key[1] not in DEVICES:
+                raise not_found("device", key[1], DEVICES)
+            if not replace and library in self._kernels.get(key, ()):
+                raise InvalidError(f"{key} already has a {library!r} kernel; pass replace=True to replace it")
+        for key in keys:
+            self._kernels.setdefault(key, {})[library] = kernel
+        self.version += 1
+
+    def keys(self) -> Iterator[Key]:
+        return iter(list(self._kernels))
+
+    def libraries(self, key: Key) -> list[str]:
+        return list(self._kernels.get(key, ()))
+
+    def find(self, key: Key, library: str = "plain") -> Kernel:
+        """The kernel of this library, or else the plain one."""
+        variants = self._kernels.get(key, {})
+        if found := variants.get(library) or variants.get("plain"):
+            return found
+        others = [
+            f"{other}" + ("" if "plain" in variants else f" in library {', '.join(variants)}")
+            for other, variants in self._kernels.items()
+            if other[0] == key[0]
+        ]
+        raise NotFoundError(
+            f"no kernel for {key}; there are kernels for: {', '.join(others) or 'nothing yet'}"
+        )
+
+
+registry = OpRegistry()
+
+
+def kernel(
+    op: Op | GradOp | str,
+    device: str | Sequence[str],
+    dtype: str | Sequence[str],
+    library: str = "plain",
+    replace: bool = False,
+) -> Callable[[K], K]:
+    """Register a function of an `ExecutionContext` as an op's kernel, for each device and dtype given."""
+    devices = device if isinstance(device, list | tuple) else [device]
+    dtypes: Sequence[Any] = dtype if isinstance(dtype, list | tuple) else [dtype]
+    keys = [(op if isinstance(op, str) else op.type, str(d), dtype_name(t)) for d in devices for t in dtypes]
+
+    def register(function: K) -> K:
+        registry.register(keys, function, library, replace)
+        return function
+
+    return register

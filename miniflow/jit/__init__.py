@@ -1,0 +1,28 @@
+"""Kernels written once, in Python, for every device. docs/fast-kernels.md describes the language."""
+
+from miniflow.jit.body import helper, per_element, per_row, per_sequence
+from miniflow.jit.context import Context, SparseRows, kernel
+from miniflow.jit.language import (
+    In,
+    InOut,
+    Out,
+    Scatter,
+    SeqIn,
+    SeqOut,
+    SeqSum,
+    Shared,
+    SharedOut,
+    Siblings,
+    Sum,
+    View,
+    element,
+    finfo,
+    lanes,
+    length,
+    local,
+    position,
+    require,
+    row,
+    sequence,
+)
+from miniflow.jit.steps import Tensor

@@ -1,0 +1,112 @@
+"""The decorators that mark Python functions as `jit` code."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import functools
+import inspect
+import linecache
+import textwrap
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
+
+from miniflow.core.errors import CompileError
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Set while a `jit` kernel declares its work: what calling a body does.
+launcher: ContextVar[Callable[..., None]] = ContextVar("launcher")
+
+
+class Function:
+    """A Python function whose source is translated. Calls from other `jit` code are inlined."""
+
+    def __init__(self, function: Callable[..., Any], kind: str) -> None:
+        function = function.function if isinstance(function, Function) else function
+        functools.update_wrapper(self, function)
+        self.function: Callable[..., Any] = function
+        self.name = function.__name__
+        self.kind = kind  # "helper", "element", "row" or "sequence"
+        self.file, self.first_line = function.__code__.co_filename, function.__code__.co_firstlineno
+        # The text is taken now: by the first run, the file may have been edited.
+        linecache.checkcache(self.file)
+        self._lines = linecache.getlines(self.file, function.__globals__)
+
+    @functools.cached_property
+    def definition(self) -> ast.FunctionDef:
+        source = textwrap.dedent("".join(inspect.getblock(self._lines[self.first_line - 1 :])))
+        if not source or self.name == "<lambda>":
+            raise CompileError(
+                f"jit needs the source of {self.name}: define it with `def` in a file or notebook"
+            )
+        return cast(ast.FunctionDef, ast.increment_lineno(ast.parse(source), self.first_line - 1).body[0])
+
+    @functools.cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function, eval_str=True)
+
+    def lookup(self, name: str) -> Any:
+        """What a name from outside the function means now. Raises KeyError if nothing."""
+        cells = dict(zip(self.function.__code__.co_freevars, self.function.__closure__ or (), strict=True))
+        if name in cells:
+            return cells[name].cell_contents
+        return self.function.__globals__[name] if name in self.function.__globals__ else vars(builtins)[name]
+
+    @functools.cached_property
+    def _mentioned(self) -> list[ast.expr]:
+        inside = [node for statement in self.definition.body for node in ast.walk(statement)]
+        return [node.func for node in inside if isinstance(node, ast.Call)]
+
+    def uses(self, *functions: object, _seen: tuple[Function, ...] = ()) -> bool:
+        """Whether this function calls any of these, itself or through helpers."""
+        for node in self._mentioned:
+            called = self._resolve(node)
+            if any(called is function for function in functions):
+                return True
+            if (
+                isinstance(called, Function)
+                and called not in _seen
+                and called.uses(*functions, _seen=(*_seen, self))
+            ):
+                return True
+        return False
+
+    def _resolve(self, node: ast.expr) -> object:
+        if isinstance(node, ast.Attribute):
+            return getattr(self._resolve(node.value), node.attr, None)
+        try:
+            return self.lookup(node.id) if isinstance(node, ast.Name) else None
+        except KeyError:
+            return None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        launch = launcher.get(None)
+        if launch is None or self.kind == "helper":
+            where = "other jit code" if self.kind == "helper" else "a kernel registered with @jit.kernel"
+            raise CompileError(f"{self.name} is jit code, so it can be called only from {where}")
+        launch(self, *args, **kwargs)
+
+
+def helper(function: F) -> F:
+    """A function for other `jit` code to call."""
+    return cast(F, Function(function, "helper"))
+
+
+def per_element(function: Callable[..., Any]) -> Function:
+    """A body from numbers to one or more numbers. Launch it as `body(x, y, out=z)`.
+
+    Inputs broadcast as in NumPy, and an output that is smaller than the rest receives their sum.
+    """
+    return Function(function, "element")
+
+
+def per_row(function: Callable[..., None]) -> Function:
+    """A body that sees one row."""
+    return Function(function, "row")
+
+
+def per_sequence(function: Callable[..., None]) -> Function:
+    """A body that sees one sequence of the last LoD level."""
+    return Function(function, "sequence")

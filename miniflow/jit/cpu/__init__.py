@@ -1,0 +1,1 @@
+"""The CPU back end: explicit SIMD, compiled by Numba, on a pool of threads."""

@@ -1,0 +1,231 @@
+"""LLVM IR for a kernel's statements. `lanes` loops become explicit vectors, with a masked tail."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from miniflow.jit import tree
+from miniflow.jit.cpu.values import I1, I8, I32, I64, TYPES, Values, like, mangled
+from miniflow.jit.tree import BOOL, Buffer, Expr
+
+VECTOR_BYTES = 64  # the same on every CPU: LLVM splits vectors that are too wide
+MAX_UNROLL = 16  # vectors; an unrolled row can live in registers
+POINTER = I64.as_pointer()
+# kernel(frame, slots, chunk, chunks, worker); `chunk == chunks` asks for the finish.
+SIGNATURE = ir.FunctionType(ir.VoidType(), [POINTER, POINTER, I64, I64, I64])
+
+
+def _stored(dtype: str) -> Any:
+    return I8 if dtype == BOOL else TYPES[dtype]
+
+
+def define(module: ir.Module, kernel: tree.Kernel) -> ir.Function:
+    function = ir.Function(module, SIGNATURE, "kernel")
+    function.linkage = "internal"
+    function.attributes.add("nounwind")
+    entry, start = function.append_basic_block(), function.append_basic_block()
+    ir.IRBuilder(entry).branch(start)
+    Emitter(ir.IRBuilder(start)).kernel(kernel)
+    return function
+
+
+class Emitter(Values):
+    def __init__(self, builder: ir.IRBuilder) -> None:
+        super().__init__(builder)
+        self.frame = builder.function.args[0]
+        self.pointers: dict[Buffer, Any] = {}
+        self.mask: Any = None  # the active lanes; None for all
+        self.tail: Any = None  # the mask of the loop's last, partial vector
+
+    def kernel(self, kernel: tree.Kernel) -> None:
+        b = self.ir
+        _, slots, *given = b.function.args
+        for var, value in zip((tree.CHUNK, tree.CHUNKS, tree.WORKER), given, strict=True):
+            b.store(value, self.cell(var))
+        for number, parameter in enumerate(kernel.parameters):
+            slot = b.gep(self.frame, [b.load(b.gep(slots, [I64(number)]))])
+            if isinstance(parameter, Buffer):
+                self.pointers[parameter] = b.inttoptr(b.load(slot), _stored(parameter.dtype).as_pointer())
+            else:
+                b.store(b.load(b.bitcast(slot, TYPES[parameter.dtype].as_pointer())), self.cell(parameter))
+        for buffer in kernel.locals:
+            # With a vector of slack, the tail of a loop needs no masked access.
+            memory = self.allocate(ir.ArrayType(_stored(buffer.dtype), (buffer.size or 0) + 16))
+            memory.align = VECTOR_BYTES
+            self.pointers[buffer] = b.gep(memory, [I32(0), I32(0)])
+        with b.if_else(b.icmp_signed("<", *given[:2])) as (chunk, finish):
+            with chunk:
+                self.block(kernel.body)
+            with finish:
+                self.block(kernel.finish)
+        b.ret_void()
+
+    def block(self, statements: tree.Block) -> None:
+        for statement in statements:
+            match statement:
+                case tree.Assign(var, value):
+                    self.assign(var, self.value(value))
+                case tree.Load(var, buffer, index):
+                    self.assign(var, self.load(buffer, index))
+                case tree.Store(buffer, index, value):
+                    self.store(buffer, index, self.value(value))
+                case tree.If(condition, then, otherwise):
+                    self.branch(condition, then, otherwise)
+                case tree.For(var, start, stop, step, body):
+                    with self.count(var, self.value(start), self.value(stop), step):
+                        self.block(body)
+                case tree.While():
+                    self.while_loop(statement)
+                case tree.Lanes():
+                    self.lanes_loop(statement)
+                case tree.Require():
+                    self.require(statement)
+
+    def assign(self, var: Expr, value: Any) -> None:
+        if var.varying:
+            value = self.vector(value)
+            if var.mutable and self.mask:
+                value = self.ir.select(self.mask, value, self.ir.load(self.cell(var)))
+        self.ir.store(value, self.cell(var))
+
+    def address(self, buffer: Buffer, index: Expr) -> Any:
+        """A pointer to an element or to consecutive elements, or else a vector of pointers."""
+        b, base, element = self.ir, self.pointers[buffer], _stored(buffer.dtype)
+        if not index.varying:
+            return b.gep(base, [self.value(index)])
+        if index.op == "ramp":
+            return b.bitcast(
+                b.gep(base, [self.value(index.args[0])]), ir.VectorType(element, self.lanes).as_pointer()
+            )
+        offsets = b.mul(self.value(index), self.vector(I64(np.dtype(buffer.dtype).itemsize)))
+        return b.inttoptr(
+            b.add(self.vector(b.ptrtoint(base, I64)), offsets), ir.VectorType(base.type, self.lanes)
+        )
+
+    def is_plain(self, buffer: Buffer, index: Expr) -> bool:
+        """Whether an access may touch all of its lanes' memory."""
+        has_slack = buffer.size is not None and self.mask is self.tail
+        return not index.varying or (index.op == "ramp" and (self.mask is None or has_slack))
+
+    def masked(self, action: str, data: Any, address: Any, result: Any, *args: Any) -> Any:
+        return self.call(f"llvm.masked.{action}.{mangled(data)}.{mangled(address.type)}", result, *args)
+
+    def load(self, buffer: Buffer, index: Expr) -> Any:
+        b, address, size = self.ir, self.address(buffer, index), np.dtype(buffer.dtype).itemsize
+        if self.is_plain(buffer, index):
+            value = b.load(address, align=size)
+            if index.varying and self.mask:
+                value = b.select(self.mask, value, value.type(None))
+        else:
+            type, mask = ir.VectorType(_stored(buffer.dtype), self.lanes), self.mask or self.vector(I1(1))
+            action = "load" if index.op == "ramp" else "gather"
+            value = self.masked(action, type, address, type, address, I32(size), mask, type(None))
+        if buffer.dtype == BOOL:
+            return b.icmp_unsigned("!=", value, value.type(None))
+        return b.sext(value, like(value.type, I64)) if buffer.dtype == "int32" else value
+
+    def store(self, buffer: Buffer, index: Expr, value: Any) -> None:
+        b, address, size = self.ir, self.address(buffer, index), np.dtype(buffer.dtype).itemsize
+        value = self.vector(value) if index.varying else value
+        if buffer.dtype in (BOOL, "int32"):
+            value = (b.zext if buffer.dtype == BOOL else b.trunc)(
+                value, like(value.type, _stored(buffer.dtype))
+            )
+        if self.is_plain(buffer, index):
+            if index.varying and self.mask:
+                value = b.select(self.mask, value, b.load(address, align=size))
+            b.store(value, address, align=size)
+        else:
+            action, mask = "store" if index.op == "ramp" else "scatter", self.mask or self.vector(I1(1))
+            self.masked(action, value.type, address, ir.VoidType(), value, address, I32(size), mask)
+
+    def active(self, condition: Any) -> Any:
+        return self.ir.and_(self.mask, condition) if self.mask else condition
+
+    def branch(self, condition: Expr, then: tree.Block, otherwise: tree.Block) -> None:
+        b, test, outer = self.ir, self.value(condition), self.mask
+        if not condition.varying:
+            with b.if_else(test) as branches:
+                for branch, block in zip(branches, (then, otherwise), strict=True):
+                    with branch:
+                        self.block(block)
+            return
+        masks = self.active(test), self.active(self.apply("not", BOOL, test))
+        for self.mask, block in zip(masks, (then, otherwise), strict=True):
+            if block:
+                with b.if_then(self.any(self.mask)):
+                    self.block(block)
+        self.mask = outer
+
+    @contextmanager
+    def repeat(self, condition: Callable[[], Any], hint: str = "llvm.loop.unroll.disable") -> Iterator[None]:
+        b = self.ir
+        head, body, end = (b.append_basic_block() for _ in range(3))
+        b.branch(head)
+        b.position_at_end(head)
+        b.cbranch(condition(), body, end)
+        b.position_at_end(body)
+        yield
+        # A loop's metadata must name itself first, which llvmlite can express only after the fact.
+        module = b.module
+        node = module.add_metadata([ir.MetaDataString(module, head.name), module.add_metadata([hint])])
+        node.operands = (node, *node.operands[1:])
+        b.branch(head).set_metadata("llvm.loop", node)
+        b.position_at_end(end)
+
+    @contextmanager
+    def count(self, var: Expr, start: Any, stop: Any, step: int, unroll: bool = False) -> Iterator[None]:
+        b, cell = self.ir, self.cell(var)
+        b.store(start, cell)
+        hint = "llvm.loop.unroll.full" if unroll else "llvm.loop.unroll.runtime.disable"
+        with self.repeat(lambda: b.icmp_signed("<" if step > 0 else ">", b.load(cell), stop), hint):
+            yield
+            b.store(b.add(b.load(cell), I64(step), flags=["nsw"]), cell)
+
+    def while_loop(self, loop: tree.While) -> None:
+        def condition() -> Any:
+            self.block(loop.head)
+            return self.value(loop.condition)
+
+        with self.repeat(condition):
+            self.block(loop.body)
+
+    def lanes_loop(self, loop: tree.Lanes) -> None:
+        b, start, stop = self.ir, self.value(loop.start), self.value(loop.stop)
+        self.lanes = lanes = VECTOR_BYTES // np.dtype(loop.real).itemsize
+        for reduction in loop.reductions:
+            self.assign(reduction.partial, self.value(tree.identity(reduction.op, reduction.partial.dtype)))
+        known = (loop.stop - loop.start).constant
+        unroll = known is not None and known <= MAX_UNROLL * lanes
+        with self.count(loop.var, start, b.sub(stop, I64(lanes - 1)), lanes, unroll):
+            self.block(loop.body)
+        if known is None or known % lanes:
+            left = b.sub(stop, self.value(loop.var))
+            with b.if_then(b.icmp_signed(">", left, I64(0))):
+                self.mask = self.tail = b.icmp_signed(
+                    "<", self.lane_numbers(I32), self.vector(b.trunc(left, I32))
+                )
+                self.block(loop.body)
+                self.mask = self.tail = None
+        for reduction in loop.reductions:
+            partial = reduction.partial
+            self.assign(reduction.result, self.reduce(reduction.op, partial.dtype, self.value(partial)))
+
+    def require(self, statement: tree.Require) -> None:
+        b, failed = self.ir, self.apply("not", BOOL, self.value(statement.condition))
+        varying = statement.condition.varying
+        with b.if_then(self.any(failed := self.active(failed)) if varying else failed, likely=False):
+            code, *values = map(self.value, statement.report)
+            if varying:
+                lane = self.intrinsic("cttz", b.bitcast(failed, ir.IntType(self.lanes)), I1(0))
+                values = [b.extract_element(self.vector(value), lane) for value in values]
+            first = b.extract_value(b.cmpxchg(self.frame, I64(0), code, "seq_cst"), 1)
+            with b.if_then(first):
+                for slot, value in enumerate(values, 1):
+                    b.store(value, b.gep(self.frame, [I64(slot)]))
+            b.ret_void()

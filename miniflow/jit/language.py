@@ -1,0 +1,153 @@
+"""The vocabulary of `jit` bodies. Bodies are translated and never run, so these are only declarations."""
+
+from collections.abc import Iterable
+from typing import Any, ClassVar, NoReturn
+
+from miniflow.core.errors import CompileError
+
+
+def _only_in_a_body() -> NoReturn:
+    raise CompileError("this works only inside a jit body")
+
+
+class View:
+    """Rows of a tensor: `x[t, j]` is column j of row t, and `x[i]` counts elements from the start.
+
+    The annotation of a body's parameter says which rows it gets and what it may do with them.
+    """
+
+    reads: ClassVar[bool] = False
+    writes: ClassVar[bool] = False
+    sums: ClassVar[bool] = False  # only `+=`, onto zeros
+    part: ClassVar[str] = "whole"  # or "own", "sequence" (its one row of the tensor), "siblings"
+
+    width: int  # elements in a row
+    size: int  # elements in all
+
+    def __len__(self) -> int:
+        """The width when the view is one row, else the number of rows."""
+        _only_in_a_body()
+
+    def __getitem__(self, index: int | tuple[int, int]) -> Any:
+        _only_in_a_body()
+
+    def __setitem__(self, index: int | tuple[int, int], value: Any) -> None:
+        _only_in_a_body()
+
+    def row(self, index: int) -> Any:
+        _only_in_a_body()
+
+
+class In(View):
+    """The item's own row or sequence, to read."""
+
+    reads, part = True, "own"
+
+
+class Out(View):
+    """The item's own row or sequence, to write in full. What was written may be read back."""
+
+    writes, part = True, "own"
+
+
+class InOut(View):
+    """The item's own row or sequence, to change in place."""
+
+    reads, writes, part = True, True, "own"
+
+
+class SeqIn(View):
+    """From a tensor with a row for each sequence: this sequence's row, to read."""
+
+    reads, part = True, "sequence"
+
+
+class SeqOut(View):
+    """The same, for a `per_sequence` body to write."""
+
+    writes, part = True, "sequence"
+
+
+class SeqSum(View):
+    """The same, for a `per_row` body to sum its sequence's rows into."""
+
+    writes, sums, part = True, True, "sequence"
+
+
+class Siblings(View):
+    """For a `per_row` body: all of the current sequence, from any tensor with as many sequences."""
+
+    reads, part = True, "siblings"
+
+
+class Shared(View):
+    """A whole tensor, to read."""
+
+    reads = True
+
+
+class SharedOut(View):
+    """A whole tensor, to read and write. No two items may touch the same element."""
+
+    reads, writes = True, True
+
+
+class Sum(View):
+    """A whole tensor that all items sum into, in a fixed order."""
+
+    writes, sums = True, True
+
+
+class Scatter(View):
+    """The row that `ids=` picks for this row. Rows with one id are summed, then added to what is there."""
+
+    reads, writes, sums = True, True, True
+
+
+def lanes(start_or_stop: int, stop: int = 0, /) -> Iterable[int]:
+    """Like `range`, but the turns run at once: on SIMD lanes, or on a team of GPU threads.
+
+    A variable from outside the loop may change only by `total += ...`, `best = max(best, ...)` or
+    `min`, and can be read again after the loop.
+    """
+    _only_in_a_body()
+
+
+def local(size: int) -> Any:
+    """A scratch row of the kernel's float type, with undefined contents. `size` must be a constant."""
+    _only_in_a_body()
+
+
+def row() -> int:
+    """The index of this row in the whole tensor; in a `per_sequence` body, of its first row."""
+    _only_in_a_body()
+
+
+def element() -> int:
+    """In a `per_element` body: the index of this element in the flattened result."""
+    _only_in_a_body()
+
+
+def sequence() -> int:
+    """The index of the current sequence."""
+    _only_in_a_body()
+
+
+def position() -> int:
+    """The index of this row within its sequence."""
+    _only_in_a_body()
+
+
+def length() -> int:
+    """The number of rows in the current sequence."""
+    _only_in_a_body()
+
+
+def finfo() -> Any:
+    """NumPy's `finfo` for the kernel's float type, as constants."""
+    _only_in_a_body()
+
+
+def require(condition: bool, message: str, *values: int) -> None:
+    """Fail the run, before any state changes, unless `condition` holds. Up to two `{}` take integers."""
+    _only_in_a_body()

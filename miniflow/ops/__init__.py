@@ -1,0 +1,1 @@
+"""What each op means: its signature, its shape and LoD inference, and its grad-op maker."""

@@ -1,0 +1,79 @@
+"""Checks that many ops make on their inputs and attributes."""
+
+from collections.abc import Callable, Sequence
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator
+
+from miniflow.core.dims import ONE, Dim, agree
+from miniflow.core.dtypes import FLOATS, INTS, dtype_name
+from miniflow.core.errors import InvalidError, WrongTypeError
+from miniflow.core.grad import GradContext, Grads
+from miniflow.core.variable import Variable
+
+Frozen = AfterValidator(tuple)  # for a list attribute
+Ints = Annotated[Sequence[int], Frozen]
+DType = Annotated[str, BeforeValidator(dtype_name)]
+
+
+def same_dtype(*variables: Variable | None, among: Sequence[str] = FLOATS) -> None:
+    given = [variable for variable in variables if variable]
+    if given[0].dtype not in among or any(variable.dtype != given[0].dtype for variable in given):
+        found = ", ".join(f"{variable.name!r} is {variable.dtype}" for variable in given)
+        raise WrongTypeError(
+            f"expected {' or '.join(among)}{', all the same' * (len(given) > 1)}, but {found}"
+        )
+
+
+def integers(variable: Variable) -> None:
+    same_dtype(variable, among=INTS)
+
+
+def rank(variable: Variable, *allowed: int) -> tuple[Dim, ...]:
+    """The variable's dimensions, if it has one of these numbers of them."""
+    if len(variable.dims) not in allowed:
+        raise InvalidError(f"expected {' or '.join(map(str, allowed))} axes, but got {variable!r}")
+    return variable.dims
+
+
+def column(variable: Variable) -> Dim:
+    """The rows of a variable of shape [N] or [N, 1]."""
+    if len(variable.dims) not in (1, 2) or variable.shape[1:] not in ((), (1,), (-1,)):
+        raise InvalidError(f"expected shape [N] or [N, 1], but got {variable!r}")
+    agree(ONE, *variable.dims[1:])
+    return variable.rows
+
+
+def same_shape(first: Variable, *others: Variable, start: int = 0) -> tuple[Dim, ...]:
+    """The dimensions, from axis `start` on, that these variables must share."""
+    for other in others:
+        sizes = zip(first.shape[start:], other.shape[start:], strict=False)
+        if len(other.dims) != len(first.dims) or any(a != b and -1 not in (a, b) for a, b in sizes):
+            raise InvalidError(f"the shapes of {first!r} and {other!r} must agree{' after the rows' * start}")
+    return tuple(agree(*dims) for dims in zip(*(v.dims[start:] for v in (first, *others)), strict=True))
+
+
+def broadcast(first: Sequence[Dim], second: Sequence[Dim]) -> tuple[Dim, ...]:
+    """NumPy's broadcast of two shapes. Only a size that is fixed at 1 stretches."""
+    count = max(len(first), len(second))
+    dims = []
+    for pair in zip(
+        *((ONE,) * (count - len(shape)) + tuple(shape) for shape in (first, second)), strict=True
+    ):
+        sized = [dim for dim in pair if dim.size != 1] or pair
+        if len({dim.size for dim in sized} - {None}) > 1:
+            raise InvalidError(f"the shapes {list(first)} and {list(second)} do not broadcast")
+        dims.append(agree(*sized))
+    return tuple(dims)
+
+
+def axis_of(variable: Variable, axis: int) -> int:
+    """An axis counted from the front."""
+    if not -len(variable.dims) <= axis < len(variable.dims):
+        raise InvalidError(f"{variable!r} has no axis {axis}")
+    return axis % len(variable.dims)
+
+
+def twin(*reads: str) -> Callable[[GradContext], Grads]:
+    """The usual grad-op maker: the op's `_grad` twin gives every wanted gradient, and reads these slots."""
+    return lambda g: g.grad_op(wrt=g.wanted, reads=reads)

@@ -1,0 +1,170 @@
+"""Asks each needed operation's kernel for its steps."""
+
+from typing import Any
+
+from miniflow.core.context import ExecutionContext
+from miniflow.core.dtypes import FLOATS
+from miniflow.core.errors import CompileError, InvalidError, blamed
+from miniflow.core.inference import Inference
+from miniflow.core.program import Operation, Program, flatten
+from miniflow.core.registry import Kernel, registry
+from miniflow.core.tensor import LoDTensor
+from miniflow.core.variable import Parameter, Variable
+from miniflow.jit.context import Context, Declared, SparseRows
+from miniflow.jit.language import require
+from miniflow.jit.launching import Recorder, copy
+from miniflow.jit.steps import Call, Launch, Storage, Tensor
+from miniflow.runtime.frame import Frame, WithLoD
+from miniflow.runtime.sizes import Sizes
+
+Tensors = dict[str, list[Tensor]]
+
+
+def kernel_dtype(operation: Operation) -> str:
+    """The dtype in an operation's registry key."""
+    variables = flatten(operation.inputs) or flatten(operation.outputs)
+    return next((variable for variable in variables if variable.dtype in FLOATS), variables[0]).dtype
+
+
+class Declaration:
+    """The steps that compute some fetches and a program's updates, in program order."""
+
+    def __init__(self, program: Program, fetches: list[Variable], frame: Frame, library: str) -> None:
+        self.program, self.device, self.library = program, frame.device, library
+        self.sizes: Sizes = Sizes(frame, self.tensor, lambda stage: self.steps.append(stage))
+        self.recorder = Recorder(frame.device, self.sizes.need)
+        self.steps: list[Any] = self.recorder.steps
+        self.tensors: dict[Variable, Tensor] = {}
+        self._sparse: dict[Storage, SparseRows] = {}
+
+        updates = [v for op in program.operations if op.updates_state for v in flatten(op.outputs)]
+        operations, self._reached = program.needed(fetches + updates)
+        self._consumed = {*fetches, *(v for operation in operations for v in flatten(operation.inputs))}
+        for operation in operations:
+            self._declare(operation)
+        with self.recorder.recording(None):
+            self.results = [self._result(self.tensor(variable)) for variable in fetches]
+
+    def tensor(self, variable: Variable) -> Tensor:
+        if variable not in self.tensors:
+            kind = "state" if isinstance(variable, Parameter) else "feed"
+            self.tensors[variable] = Tensor.new(variable.dims, variable.dtype, kind, variable)
+        return self.tensors[variable]
+
+    def _result(self, tensor: Tensor) -> Tensor:
+        """Memory of the caller's own for a fetch."""
+        self.sizes.need(*tensor.dims)
+        if tensor.storage.kind != "temporary":
+            source, tensor = tensor, Tensor.new(tensor.dims, tensor.dtype)
+            copy(source, out=tensor)
+        tensor.storage.kind = "result"
+        return tensor
+
+    def _declare(self, operation: Operation) -> None:
+        self._demand(operation.inference)
+        self.sizes.need(*operation.dims())
+        inputs = {slot: [*map(self.tensor, flatten({slot: held}))] for slot, held in operation.inputs.items()}
+        wanted = {slot: flatten({slot: held}) for slot, held in operation.outputs.items()}
+        if operation.forward:
+            wanted = {slot: held for slot, held in wanted.items() if not self._reached.isdisjoint(held)}
+        outputs = {slot: [Tensor.new(v.dims, v.dtype) for v in held] for slot, held in wanted.items()}
+        declared = Inference(operation.type, operation.inference.location)
+        try:
+            with declared.recording(), self.recorder.recording(operation):
+                kernel = registry.find(
+                    (operation.type, self.device.kind, kernel_dtype(operation)), self.library
+                )
+                self._run_kernel(kernel, operation, inputs, outputs, wanted)
+        except Exception as error:
+            raise blamed(error, operation)  # noqa: B904
+        self._demand(declared)
+        while self.recorder.equal_sizes:
+            self.sizes.agree(*self.recorder.equal_sizes.pop(0), lods=False)
+
+    def _demand(self, inference: Inference) -> None:
+        for first, second in inference.agreements:
+            self.sizes.agree(first, second, inference)
+        self.sizes.need(*inference.checks)
+
+    def _run_kernel(
+        self,
+        kernel: Kernel,
+        operation: Operation,
+        inputs: Tensors,
+        outputs: Tensors,
+        wanted: dict[str, list[Variable]],
+    ) -> None:
+        """A `jit` kernel finds the old value in an output that updates state, and changes it in place.
+
+        That happens in the commit itself where nothing else needs the new value. Otherwise, and for
+        other kernels, the new value is computed aside and the commit copies it.
+        """
+        declares = isinstance(kernel, Declared)
+        updates = {slot: held[0].updates for slot, held in wanted.items() if held[0].updates}
+        in_place = declares and all(
+            isinstance(v.updates, Parameter) and v not in self._consumed for v in flatten(operation.outputs)
+        )
+        for slot, old in updates.items():
+            if in_place:
+                outputs[slot] = [self.tensor(old)]
+            elif declares:
+                copy(self.tensor(old), out=outputs[slot][0])
+        first = len(self.steps)
+        if declares:
+            kernel(
+                Context(
+                    operation,
+                    inputs,
+                    outputs,
+                    self.device,
+                    self.program.for_test,
+                    self.recorder,
+                    self._sparse,
+                )
+            )
+        else:
+            self.steps.append(self._opaque(kernel, operation, inputs, outputs))
+        for step in self.steps[first:]:
+            kinds = {storage.kind for storage in step.writes}
+            if kinds - {"temporary", "state" if in_place else ""}:
+                raise CompileError("a kernel may write only its outputs and its own temporaries")
+            if "state" in kinds and (not isinstance(step, Launch) or step.body.uses(require)):
+                raise CompileError("only a launch that cannot fail may write state; check in an earlier one")
+        for slot, old in updates.items():
+            if isinstance(old, Parameter) and not in_place:
+                copy(outputs[slot][0], out=self.tensor(old))
+        for slot, held in wanted.items():
+            self.tensors.update(zip(held, outputs[slot], strict=True))
+
+    def _opaque(self, kernel: Kernel, operation: Operation, inputs: Tensors, outputs: Tensors) -> Call:
+        """A kernel that is plain Python. Its context is built once, and filled for each run."""
+        given: dict[str, list[LoDTensor]] = {slot: [] for slot in inputs}
+        made: dict[str, list[LoDTensor]] = {slot: [] for slot in outputs}
+        ctx = ExecutionContext(operation, given, made, self.device, self.program.for_test)
+        read, written = (
+            [tensor for held in slots.values() for tensor in held] for slots in (inputs, outputs)
+        )
+        places = [
+            filled[slot]
+            for filled, slots in ((given, inputs), (made, outputs))
+            for slot in slots
+            for _ in slots[slot]
+        ]
+
+        def run(*tensors: LoDTensor) -> None:
+            arrays = [tensor.data for tensor in tensors]
+            try:
+                for place, tensor in zip(places, tensors, strict=True):
+                    place.append(tensor)
+                kernel(ctx)
+            finally:
+                for place in places:
+                    place.clear()
+            for tensor, array in zip(tensors, arrays, strict=True):
+                if tensor.data is not array:
+                    raise InvalidError(
+                        "the kernel replaced a tensor's array; write into it, as `out.data[...] = x`"
+                    )
+
+        arguments = tuple(map(WithLoD, read + written))
+        return Call(run, arguments, [t.storage for t in read], [t.storage for t in written], operation)

@@ -1,0 +1,90 @@
+"""Checks and converts what the user feeds, and binds its sizes."""
+
+from typing import Any
+
+import numpy as np
+
+from miniflow.core.dtypes import Array, as_array
+from miniflow.core.errors import InvalidError, MiniflowError
+from miniflow.core.lod import LoD
+from miniflow.core.tensor import LoDTensor
+from miniflow.core.variable import Variable
+from miniflow.jit.steps import Storage
+from miniflow.runtime.frame import Frame
+
+
+class Feed:
+    def __init__(self, variable: Variable, storage: Storage, frame: Frame) -> None:
+        self.variable, self.storage, self.frame = variable, storage, frame
+        self.name, self.dtype, self.slot = variable.name, np.dtype(variable.dtype), frame.slot(storage)
+        self.array_type = frame.device.xp.ndarray
+        levels = variable.rows.levels if variable.dims else ()
+        self.set_levels = [frame.offsets_setter(level) for level in levels]
+        self.sequences = frame.slot(levels[0].parent) if levels else 0
+        self.axes = [(dim.size, frame.slot(dim)) for dim in variable.dims]
+        self.shape: tuple[int, ...] | None = None  # with `lod`, what the frame's sizes were last bound to
+        self.lod: LoD = ()
+
+    def bind(self, value: Any) -> bool:
+        """Returns whether any size or LoD differs from the last run's."""
+        array, lod = (value.data, value.lod) if type(value) is LoDTensor else (value, ())
+        try:
+            if not self.is_ready(array):
+                array, lod = self.converted(value)
+            changed = array.shape != self.shape or lod is not self.lod
+            if changed:
+                self.bind_sizes(array.shape, lod)
+        except MiniflowError as error:
+            raise error.at(f"feed {self.name!r} (declared at {self.variable.location})") from None
+        frame = self.frame
+        frame.arrays[self.storage] = array
+        frame.words[self.slot] = frame.device.address(array)
+        return changed
+
+    def is_ready(self, array: Array) -> bool:
+        if type(array) is not self.array_type or array.dtype is not self.dtype:
+            return False
+        flags = array.flags
+        return flags.c_contiguous and flags.aligned if self.array_type is np.ndarray else False
+
+    def converted(self, value: Any) -> tuple[Array, LoD]:
+        if self.set_levels and isinstance(value, list | tuple):
+            value = self.from_lists(value)
+        array, lod = (value.data, value.lod) if isinstance(value, LoDTensor) else (value, ())
+        array = as_array(array, self.dtype)
+        if array.shape == (0,) and len(self.axes) > 1:  # an empty list cannot show its width
+            array = array.reshape(0, *(size or 0 for size, _ in self.axes[1:]))
+        return self.frame.device.place(array), lod
+
+    def from_lists(self, nested: Any) -> LoDTensor:
+        """Lists for a ragged variable are its sequences, if they nest deeply enough to be."""
+        tensor = LoDTensor.from_sequences(nested, len(self.set_levels))
+        if tensor.data.size and tensor.data.ndim != len(self.axes):
+            raise InvalidError(
+                f"expected {self.expected()}, but got lists that hold only rows; feed a LoDTensor"
+            )
+        return tensor
+
+    def expected(self) -> str:
+        return f"shape {list(self.variable.shape)} with a LoD of {len(self.set_levels)} levels"
+
+    def bind_sizes(self, shape: tuple[int, ...], lod: LoD) -> None:
+        self.shape, words = None, self.frame.words
+        if len(lod) != len(self.set_levels):
+            hint = "declare it with lod_level, or feed its .data" if lod else "feed a LoDTensor"
+            raise InvalidError(f"expected lod_level {len(self.set_levels)}, but got {len(lod)}; {hint}")
+        fits = len(shape) == len(self.axes)
+        for size, (fixed, slot) in zip(shape, self.axes, strict=False):
+            if fixed is None:
+                words[slot] = size
+            elif fixed != size:
+                fits = False
+        if not fits:
+            raise InvalidError(f"expected shape {list(self.variable.shape)}, but got {list(shape)}")
+        if lod:
+            if lod[-1].item(-1) != shape[0]:
+                raise InvalidError(f"its LoD covers {lod[-1][-1]} rows, but its data has {shape[0]}")
+            words[self.sequences] = len(lod[0]) - 1
+            for set_level, offsets in zip(self.set_levels, lod, strict=True):
+                set_level(offsets)
+        self.shape, self.lod = shape, lod

@@ -1,0 +1,145 @@
+"""A plan: a program's steps for one list of fetches, with kernels compiled and memory laid out."""
+
+from collections.abc import Callable, Mapping
+from itertools import groupby
+from typing import Any
+
+from miniflow.core.device import Device
+from miniflow.core.errors import MiniflowError, NotFoundError, OutOfRangeError, blamed, not_found
+from miniflow.core.program import Operation, Program
+from miniflow.core.registry import registry
+from miniflow.core.scope import Scope
+from miniflow.core.tensor import LoDTensor
+from miniflow.core.variable import Variable
+from miniflow.jit.backend import Bound, backend_of
+from miniflow.jit.lowering import Lowering
+from miniflow.jit.steps import Call, Group, Storage, dims_of
+from miniflow.runtime.declare import Declaration
+from miniflow.runtime.feeds import Feed
+from miniflow.runtime.frame import Frame
+from miniflow.runtime.memory import plan_memory
+from miniflow.runtime.schedule import schedule
+
+
+class Plan:
+    def __init__(
+        self,
+        program: Program,
+        fetches: list[Variable],
+        device: Device,
+        library: str,
+        fuse: bool,
+        check_bounds: bool,
+    ) -> None:
+        self.program, self.program_version, self.registry_version = program, program.version, registry.version
+        self.frame = frame = Frame(device)
+        self.backend = backend_of(device)
+        self.failures: list[tuple[Operation | None, str]] = [(None, "")]  # by the code that a kernel reports
+        declaration = Declaration(program, fetches, frame, library)
+        self.sizes = declaration.sizes
+
+        self.steps: list[Any] = []  # bound kernels, calls and stages
+        lifetimes: dict[Storage, tuple[int, int]] = {}
+        for index, step in enumerate(schedule(declaration, fuse)):
+            bound, storages = (
+                self._bind(step, check_bounds)
+                if isinstance(step, Group)
+                else (step, step.reads + step.writes)
+            )
+            self.steps.append(bound)
+            for storage in storages:
+                lifetimes[storage] = lifetimes.get(storage, (index,))[0], index
+        for result in declaration.results:
+            lifetimes.setdefault(result.storage, (0, 0))
+        plan_memory(lifetimes, frame, self.sizes)
+
+        fed = {storage.source for storage in lifetimes if storage.kind == "feed"} | self.sizes.feeds.keys()
+        self.feeds = [Feed(v, declaration.tensor(v).storage, frame) for v in program.feeds if v in fed]
+        self.feed_names = {variable.name for variable in program.feeds}
+        self.state = [storage for storage in lifetimes if storage.kind == "state"]
+        self.results = [(frame.getter(result), result.dims) for result in declaration.results]
+        self.borrowed = [feed.storage for feed in self.feeds] + [
+            result.storage for result in declaration.results
+        ]
+        self.scope: tuple[Scope, int] | None = None  # with its version, when the state was last looked up
+        self.sized = False  # whether the first stage's sizes and memory suit the last feeds
+
+        # Once the frame is complete it may be shared with native code.
+        calls = {step: self._caller(step) for step in self.steps if isinstance(step, Call)}
+        self.calls: list[Callable[[], object]] = []
+        for are_kernels, steps in groupby(self.steps, lambda step: isinstance(step, Bound)):
+            if are_kernels:
+                self.calls.append(self.backend.tape(list(steps), memoryview(frame.words)))
+            else:
+                self.calls += [calls.get(step, step) for step in steps]
+
+    def _bind(self, group: Group, check_bounds: bool) -> tuple[Bound, list[Storage]]:
+        lowering = Lowering(group, self.backend, check_bounds, len(self.failures))
+        try:
+            kernel, sources = lowering.kernel(), lowering.symbols.sources
+        except MiniflowError as error:
+            operation = lowering.symbols.launch.operation
+            raise type(error)(error).at(operation) from error.__cause__
+        self.failures += lowering.symbols.failures
+        self.sizes.need(lowering.chunks, *dims_of(sources))
+        bound = Bound(group, kernel, self.frame.slot(lowering.chunks), [*map(self.frame.slot, sources)])
+        return bound, [source for source in sources if isinstance(source, Storage)]
+
+    def _caller(self, call: Call) -> Callable[[], None]:
+        function, getters = call.function, [*map(self.frame.getter, call.arguments)]
+
+        def run() -> None:
+            try:
+                function(*[get() for get in getters])
+            except Exception as error:
+                raise blamed(error, call.operation)  # noqa: B904
+
+        return run
+
+    def run(self, feed: Mapping[str, Any], scope: Scope) -> list[LoDTensor]:
+        frame, words = self.frame, self.frame.words
+        try:
+            self._bind_feeds(feed)
+            if self.state and (
+                self.scope is None or self.scope[0] is not scope or self.scope[1] != scope.version
+            ):
+                self._bind_state(scope)
+            words[0] = 0
+            for call in self.calls:
+                call()
+                if words[0]:
+                    operation, message = self.failures[words[0]]
+                    raise OutOfRangeError(message.format(words[1], words[2])).at(operation)
+            return [LoDTensor.trusted(get(), frame.lod(dims)) for get, dims in self.results]
+        finally:
+            for storage in self.borrowed:
+                frame.arrays[storage] = None
+
+    def _bind_feeds(self, given: Mapping[str, Any]) -> None:
+        if not self.feed_names.issuperset(given):
+            raise not_found(
+                "feed", next(name for name in given if name not in self.feed_names), self.feed_names
+            )
+        sized, self.sized = self.sized, False
+        for feed in self.feeds:
+            if feed.name not in given:
+                missing = ", ".join(repr(other.name) for other in self.feeds if other.name not in given)
+                raise NotFoundError(
+                    f"this run needs the feed {missing} (declared at {feed.variable.location})"
+                )
+            if feed.bind(given[feed.name]):
+                sized = False
+        first = self.sizes.stages[0]
+        if not sized:
+            for action in first.actions:
+                action()
+        self.sized = True
+        for allocate in first.allocations:
+            allocate()
+
+    def _bind_state(self, scope: Scope) -> None:
+        for storage in self.state:
+            self.frame.set_array(
+                storage, scope.bind(storage.source, self.frame.device, not self.program.for_test)
+            )
+        self.scope = scope, scope.version

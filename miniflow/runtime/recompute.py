@@ -1,0 +1,112 @@
+"""Recomputes cheap, wide values in the row loops that use them, instead of storing and loading them."""
+
+from collections import defaultdict
+from typing import Any
+
+from miniflow.core.dims import product
+from miniflow.jit.expressions import MATH_FUNCTIONS
+from miniflow.jit.language import In, Out, require
+from miniflow.jit.steps import Group, Launch, Storage
+from miniflow.runtime.fusion import same_domain
+from miniflow.runtime.sizes import Sizes
+
+MAX_RECIPE = 8  # launches that may be repeated for one value
+MAX_SNAPSHOT = 2**16  # elements of state that the commit may copy in order to recompute from them
+_COSTLY = (range, *(function for function, name in MATH_FUNCTIONS.items() if name not in ("sqrt", "floor")))
+
+
+class Recomputer:
+    def __init__(self, steps: list[Any], sizes: Sizes) -> None:
+        self.sizes = sizes
+        self.writers: dict[Storage, list[Any]] = defaultdict(list)
+        self.stored: set[Storage] = set()  # values that reach memory whatever happens here
+        self.order: dict[Any, int] = {}
+        for step in steps:
+            for part in step.launches if isinstance(step, Group) else [step]:
+                self.order[part] = len(self.order)
+                for storage in part.writes:
+                    self.writers[storage].append(part)
+                if not isinstance(part, Launch):
+                    self.stored.update(part.reads)
+                else:
+                    self.stored.update(o.storage for o in part.operands if o.role.part != "own")
+
+    def rewrite(self, group: Group) -> None:
+        phases = group.phases()
+        rewritten: list[Launch] = []
+        for phase in phases:
+            here = {storage: storage for launch in phase for storage in launch.writes}
+            for launch in phase:
+                for operand in launch.operands if launch.kind == "row" else ():
+                    if operand.role is In and operand.wide and operand.storage not in here:
+                        for source in self.recipe(operand.storage, group, here):
+                            here |= {
+                                storage: Storage(storage.dims, storage.dtype) for storage in source.writes
+                            }
+                            rewritten.append(source.with_storages(here))
+                            group.launches.insert(0, rewritten[-1])  # it may bring the group a LoD
+                rewritten.append(launch.with_storages(here))
+        group.launches = rewritten
+
+    def recipe(self, storage: Storage, group: Group, here: dict[Storage, Storage]) -> list[Launch]:
+        """The launches that make a value again, if they load no more wide rows than loading it would."""
+        recipe: list[Launch] = []
+        loaded: set[Storage] = set()
+        budget = MAX_RECIPE
+
+        def visit(storage: Storage) -> None:
+            nonlocal budget
+            launch = self.source(storage, group) if budget else None
+            if not launch:
+                loaded.add(storage)
+            elif launch not in recipe:
+                budget -= 1
+                for operand in launch.operands:
+                    wide = operand.wide or operand.tensor.width.size is None
+                    if operand.role is In and wide and operand.storage not in here:
+                        visit(operand.storage)
+                recipe.append(launch)
+
+        visit(storage)
+        with_lod = [launch.rows for launch in recipe if launch.needs_lod]
+        one_lod = all(self.sizes.lods.same(rows, with_lod[0]) for rows in with_lod)
+        return recipe if len(loaded) <= 1 and budget and one_lod else []
+
+    def source(self, storage: Storage, group: Group) -> Launch | None:
+        """The launch that made a value, if this group can repeat it cheaply and safely."""
+        if storage.kind != "temporary" or storage in self.stored or len(self.writers[storage]) != 1:
+            return None
+        launch = self.writers[storage][0]
+        if (
+            not isinstance(launch, Launch)
+            or launch.kind != "row"
+            or launch.when
+            or launch.body.uses(*_COSTLY)
+        ):
+            return None
+        if any(o.role is not Out for o in launch.operands if o.role.writes) or not same_domain(
+            group, launch, self.sizes
+        ):
+            return None
+        if group.items == "ids" and launch.needs_lod:
+            keys = group.launches[-1].order[0]
+            if not self.sizes.lods.same(keys.rows, launch.rows):
+                return None
+        commits = any(written.kind == "state" for written in group.writes)
+        for read in launch.reads:
+            if read.kind != "state" and any(self.order[w] >= self.order[launch] for w in self.writers[read]):
+                return None
+            if commits and read.kind == "state" and self.writers[read] and _too_large_to_copy(read, group):
+                return None
+        return None if commits and launch.body.uses(require) else launch
+
+
+def _too_large_to_copy(state: Storage, group: Group) -> bool:
+    return (product(state.dims).size or 0) > MAX_SNAPSHOT or state in group.writes
+
+
+def recompute(steps: list[Any], sizes: Sizes) -> None:
+    recomputer = Recomputer(steps, sizes)
+    for step in steps:
+        if isinstance(step, Group):
+            recomputer.rewrite(step)
