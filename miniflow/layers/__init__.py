@@ -1,6 +1,9 @@
 """Every op as a typed function, and the composites that own parameters."""
 
 from miniflow.layers.dense import embedding, fc
+from miniflow.layers.maths import *  # noqa: F403
+from miniflow.layers.models import *  # noqa: F403
+from miniflow.layers.ragged import *  # noqa: F403
 from miniflow.ops.basic import add_n, fill_constant, fill_like, mean, reshape
 from miniflow.ops.elementwise import elementwise_add, elementwise_div, elementwise_mul, elementwise_sub, scale
 from miniflow.ops.linalg import cos_sim, matmul, mv
