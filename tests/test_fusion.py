@@ -1,0 +1,106 @@
+"""Fused plans give what op-by-op plans give."""
+
+import os
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from support import ranker, ranker_batch
+
+import miniflow as mf
+from miniflow import layers as L
+
+GRAPHS = int(os.environ.get("MINIFLOW_TEST_GRAPHS", 60 if os.environ.get("MINIFLOW_TEST_FULL") else 10))
+
+
+def random_graph(rng):
+    """A graph over words, their scores and their sequences. Returns it with its fetches and a feed."""
+    width = int(rng.choice([2, 6, 16, 40]))
+    lengths = rng.choice([0, 1, 2, 5, 20, 300], 7, p=[0.2, 0.2, 0.2, 0.2, 0.15, 0.05])
+
+    def pick(variables):
+        return variables[max(rng.integers(len(variables), size=2))]  # favours recent ones
+
+    def weights(*shape):
+        return mf.parameter(f"p{len(program.parameters)}", shape, "float64", rng.normal(size=shape) / 2)
+
+    with mf.Program() as program:
+        x, y = (mf.data(name, [-1, width], "float64", 1) for name in "xy")
+        words = [x, y, L.lookup_table(weights(9, width), mf.data("ids", [-1], "int64", 1))]
+        scores, pooled = [mf.data("scores", [-1, 1], "float64", 1)], [L.sequence_pool(words[2], "sqrt")]
+        moves = [
+            (words, lambda: pick(words) + pick(words)),
+            (words, lambda: pick(words) * pick(words)),
+            (words, lambda: pick(words) * pick(scores)),
+            (words, lambda: pick(words) - weights(width)),
+            (words, lambda: 0.5 * L.add_position_encoding(pick(words), 0.7, 0.3) + 1),
+            (words, lambda: pick(words) @ weights(width, width)),
+            (words, lambda: L.tanh(pick(words))),
+            (words, lambda: L.sequence_reverse(pick(words))),
+            (words, lambda: L.sequence_expand_as(pick(pooled), x)),
+            (scores, lambda: L.reshape(L.mv(pick(words), weights(width)), [-1, 1])),
+            (scores, lambda: L.sequence_softmax(pick(scores))),
+            (scores, lambda: L.cos_sim(pick(words) + 0.1, pick([*words, weights(1, width)]) - 0.1)),
+            (scores, lambda: L.rank_loss(scores[0], pick(scores), pick(scores))),
+            (scores, lambda: pick(scores) - L.mean(pick(words))),
+            (
+                pooled,
+                lambda: L.sequence_pool(pick(words), rng.choice(["sum", "average", "max", "last"]), 0.5),
+            ),
+            (pooled, lambda: L.sequence_pool(pick(words), "sum") * pick(pooled)),
+        ]
+        for move in rng.integers(len(moves), size=10):
+            made, make = moves[move]
+            made.append(make())
+        loss = L.mean(words[-1]) + L.mean(scores[-1] * scores[-1]) + L.mean(pooled[-1] * pooled[-1])
+        fetches = [loss, pick(words + scores + pooled), *mf.gradients([loss], [pick([x, y, scores[0]])])]
+        pick([mf.optimizer.Adagrad(0.1, 0.1), mf.optimizer.SGD(0.1)]).minimize(loss)
+    rows = lengths.sum() + 1
+    values = {"x": rng.normal(size=(rows, width)), "y": rng.normal(size=(rows, width))}
+    values |= {"ids": rng.integers(9, size=rows), "scores": rng.random((rows, 1))}
+    return program, fetches, {k: mf.LoDTensor.from_lengths(v, [[*lengths, 1]]) for k, v in values.items()}
+
+
+def assert_same_training(program, fetches, feeds, device, tolerance):
+    fused, plain = mf.Executor(device), mf.Executor(device, fuse=False)
+    for feed in feeds:
+        for got, want in zip(
+            fused.run(program, feed, fetches), plain.run(program, feed, fetches), strict=True
+        ):
+            assert_allclose(got, want, rtol=tolerance, atol=tolerance)
+    for name, value in plain.scope.items():
+        assert_allclose(fused.scope[name], value, rtol=tolerance, atol=tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize("seed", range(GRAPHS))
+def test_random_graphs(seed, device):
+    program, fetches, feed = random_graph(np.random.default_rng(seed))
+    assert_same_training(program, fetches, [feed, feed], device, 1e-9)
+
+
+@pytest.mark.parametrize("optimizer", [mf.optimizer.SGD, mf.optimizer.Adagrad])
+def test_ranker(optimizer, device):
+    program, loss = ranker(optimizer=optimizer, dtype="float64")
+    rng = np.random.default_rng(0)
+    feeds = [
+        ranker_batch(rng, size, longest) for size, longest in ((3, 9), (40, 9), (0, 9), (2, 700), (1, 0))
+    ]
+    assert_same_training(program, [loss], feeds, device, 1e-8)
+
+
+def test_ranker_keeps_no_word_vectors_in_memory():
+    program, loss = ranker()
+    executor = mf.Executor()
+    executor.run(program, ranker_batch(np.random.default_rng(0), 4), [loss])
+    (plan,) = executor._plans.values()
+    assert not [
+        storage
+        for storage in plan.frame.arrays
+        if storage.dims[1:] and storage.dims[0].ragged and storage.dims[1].size == 16
+    ]
+
+
+def test_every_variable_can_be_fetched(device):
+    program, _ = ranker(width=4)
+    fetches = [variable for variable in program.variables if not variable.updates]
+    assert_same_training(program, fetches, [ranker_batch(np.random.default_rng(1), 3)], device, 1e-4)
