@@ -70,3 +70,24 @@ class Adagrad(Optimizer):
 
     def update(self, param: Variable, grad: Variable, rate: Variable) -> None:
         ops.adagrad(param, grad, rate, self.state(param, "moment"), self.epsilon)
+
+
+class Adam(Optimizer):
+    def __init__(
+        self,
+        learning_rate: float | Variable = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        lazy: bool = False,
+    ) -> None:
+        super().__init__(learning_rate)
+        self.beta1, self.beta2, self.epsilon, self.lazy = beta1, beta2, epsilon, lazy
+
+    def update(self, param: Variable, grad: Variable, rate: Variable) -> None:
+        moments = self.state(param, "moment1"), self.state(param, "moment2")
+        powers = (
+            self.state(param, "beta1_pow", self.beta1, [1]),
+            self.state(param, "beta2_pow", self.beta2, [1]),
+        )
+        ops.adam(param, grad, rate, *moments, *powers, self.beta1, self.beta2, self.epsilon, lazy=self.lazy)

@@ -1,16 +1,133 @@
-"""Kernels for parameter updates. Their outputs arrive holding the old state, and change in place."""
+"""Kernels for parameter updates. Their outputs arrive holding the old state, and change in place.
+
+An optimizer is a rule from a gradient and up to two moments to a direction and new moments. The loops
+round it, for dense and sparse gradients, are shared. Attributes are compiled in, as `attrs`.
+"""
 
 from math import sqrt
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
 
 from miniflow import jit
-from miniflow.jit import In, Scatter, Shared, SharedOut, lanes
+from miniflow.core.dtypes import INTS
+from miniflow.core.op import Op
+from miniflow.jit import In, InOut, Scatter, Shared, SharedOut, finfo, lanes, row
+from miniflow.jit.launching import copy
+from miniflow.kernels.elementwise import add, multiply
 from miniflow.kernels.lookup import merged
 from miniflow.ops import optimizers as ops
 
 
+@jit.helper
+def flushed(x: float) -> float:
+    """A decaying moment would otherwise stay subnormal for ever, which is slow on many CPUs."""
+    return 0.0 if abs(x) < finfo().tiny else x
+
+
+@jit.helper
+def sgd_rule(g: float, m: None, v: None, powers: Any, attrs: Any) -> Any:
+    return g, 0.0, 0.0
+
+
+@jit.helper
+def momentum_rule(g: float, m: float, v: None, powers: Any, attrs: Any) -> Any:
+    velocity = flushed(attrs.mu * m + g)
+    return g + attrs.mu * velocity if attrs.use_nesterov else velocity, velocity, 0.0
+
+
+@jit.helper
+def adagrad_rule(g: float, m: float, v: None, powers: Any, attrs: Any) -> Any:
+    squares = m + g * g
+    return g / (sqrt(squares) + max(attrs.epsilon, finfo().tiny)), squares, 0.0
+
+
+@jit.helper
+def adam_rule(g: float, m: float, v: float, powers: Any, attrs: Any) -> Any:
+    beta1, beta2, root = attrs.beta1, attrs.beta2, sqrt(1.0 - powers[1])
+    mean, squares = flushed(beta1 * m + (1.0 - beta1) * g), flushed(beta2 * v + (1.0 - beta2) * g * g)
+    epsilon = max(attrs.epsilon * root, finfo().tiny)
+    return mean / (sqrt(squares) + epsilon) * (root / (1.0 - powers[0])), mean, squares
+
+
 @jit.per_element
-def sgd_step(param: float, grad: float, rate: float) -> float:
-    return param - rate * grad
+def step(
+    p: float, g: float, m: float, v: float, rate: float, power1: float, power2: float, attrs: Any
+) -> Any:
+    """The new parameter and moments."""
+    decay = attrs.weight_decay
+    direction, first, second = attrs.rule(
+        g + decay * p if decay and not attrs.decoupled else g, m, v, (power1, power2), attrs
+    )
+    return p - rate * (direction + decay * p if decay and attrs.decoupled else direction), first, second
+
+
+@jit.helper
+def at(view: Any, index: int) -> Any:
+    return None if view is None else view[index]
+
+
+@jit.helper
+def row_at(view: Any, index: int) -> Any:
+    return None if view is None else view.row(index)
+
+
+@jit.helper
+def step_row(p: InOut, g: Any, m: InOut, v: InOut, numbers: Any, attrs: Any) -> None:
+    rate, power1, power2 = at(numbers[0], 0), at(numbers[1], 0), at(numbers[2], 0)
+    for j in lanes(len(p)):
+        p[j], m[j], v[j] = step(
+            p[j], 0.0 if g is None else g[j], at(m, j), at(v, j), rate, power1, power2, attrs
+        )
+
+
+@jit.per_row
+def step_listed_rows(
+    ids: In,
+    g: In,
+    p: SharedOut,
+    m: SharedOut,
+    v: SharedOut,
+    rate: Shared,
+    power1: Shared,
+    power2: Shared,
+    attrs: Any,
+) -> None:
+    id = ids[0]
+    step_row(p.row(id), g, row_at(m, id), row_at(v, id), (rate, power1, power2), attrs)
+
+
+@jit.per_row
+def note_places(ids: In, places: SharedOut) -> None:
+    places[ids[0]] = row()
+
+
+@jit.helper
+def is_moving(m: In, v: In) -> bool:
+    total = 0.0
+    for j in lanes(len(m)):
+        total += abs(m[j]) + (0.0 if v is None else v[j])
+    return total != 0.0
+
+
+@jit.per_row
+def step_all_rows(
+    place: In,
+    sums: Shared,
+    p: InOut,
+    m: InOut,
+    v: InOut,
+    rate: Shared,
+    power1: Shared,
+    power2: Shared,
+    attrs: Any,
+) -> None:
+    """One pass over the table, with no dense gradient. A row at rest is only read, and its values not."""
+    if place[0] >= 0:
+        step_row(p, sums.row(place[0]), m, v, (rate, power1, power2), attrs)
+    elif attrs.weight_decay or is_moving(m, v):
+        step_row(p, None, m, v, (rate, power1, power2), attrs)
 
 
 @jit.per_row
@@ -20,39 +137,53 @@ def sgd_rows(grad: In, rate: Shared, param: Scatter) -> None:
         param[j] += factor * grad[j]
 
 
+def update(ctx: jit.Context, op: Op, rule: Any, *moments: str, coasts: bool = False) -> None:
+    """Declare an update. A rule that `coasts` moves a row even when its gradient is zero."""
+    param, grad = ctx.output("ParamOut"), ctx.input("Grad")
+    attrs = SimpleNamespace(rule=rule, decoupled=False)
+    for name in op.attributes:
+        value = ctx.attr(name)  # rounded as Adam's powers are, or its bias corrections would not match
+        setattr(attrs, name, np.array(value, param.dtype).item() if isinstance(value, float) else value)
+    m, v, *_ = *map(ctx.output, moments), None, None
+    given = map(ctx.optional, ("LearningRate", "Beta1Pow", "Beta2Pow"))
+    numbers = [number and number.reshape() for number in given]
+    rows = ctx.sparse(grad)
+    if not rows:
+        step(param, grad, m, v, *numbers, attrs, out=(param, m, v))
+    elif rule is sgd_rule and not attrs.weight_decay:  # it is linear, so repeated ids need no merging
+        for ids, values in rows.parts:
+            sgd_rows(values, numbers[0], param, ids=ids)
+    elif attrs.lazy or not (coasts or attrs.weight_decay):
+        step_listed_rows(*merged(ctx, rows, param), param, m, v, *numbers, attrs)
+    else:
+        ids, sums = merged(ctx, rows, param)
+        copy(-1, out=(places := ctx.temporary([param.rows], "int32")))
+        note_places(ids, places)
+        step_all_rows(places, sums, param, m, v, *numbers, attrs)
+
+
 @jit.kernel(ops.sgd)
 def sgd(ctx: jit.Context) -> None:
-    param, grad, rate = ctx.output("ParamOut"), ctx.input("Grad"), ctx.input("LearningRate").reshape()
-    if rows := ctx.sparse(grad):
-        for ids, values in rows.parts:
-            sgd_rows(values, rate, param, ids=ids)
-    else:
-        sgd_step(param, grad, rate, out=param)
+    update(ctx, ops.sgd, sgd_rule)
 
 
-@jit.per_element
-def adagrad_step(
-    param: float, moment: float, grad: float, rate: float, epsilon: float
-) -> tuple[float, float]:
-    squares = moment + grad * grad
-    return param - rate * grad / (sqrt(squares) + epsilon), squares
-
-
-@jit.per_row
-def adagrad_rows(
-    grad: In, ids: In, param: SharedOut, moment: SharedOut, rate: Shared, epsilon: float
-) -> None:
-    p, m, lr = param.row(ids[0]), moment.row(ids[0]), rate[0]
-    for j in lanes(len(grad)):
-        p[j], m[j] = adagrad_step(p[j], m[j], grad[j], lr, epsilon)
+@jit.kernel(ops.momentum)
+def momentum(ctx: jit.Context) -> None:
+    update(ctx, ops.momentum, momentum_rule, "VelocityOut", coasts=True)
 
 
 @jit.kernel(ops.adagrad)
 def adagrad(ctx: jit.Context) -> None:
-    param, moment, grad = ctx.output("ParamOut"), ctx.output("MomentOut"), ctx.input("Grad")
-    rate, epsilon = ctx.input("LearningRate").reshape(), ctx.attr("epsilon")
-    if rows := ctx.sparse(grad):
-        ids, sums = merged(ctx, rows, param)
-        adagrad_rows(sums, ids, param, moment, rate, epsilon)
-    else:
-        adagrad_step(param, moment, grad, rate, epsilon, out=(param, moment))
+    update(ctx, ops.adagrad, adagrad_rule, "MomentOut")
+
+
+@jit.kernel(ops.adam)
+def adam(ctx: jit.Context) -> None:
+    update(ctx, ops.adam, adam_rule, "Moment1Out", "Moment2Out", coasts=True)
+    for slot, beta in (("Beta1PowOut", "beta1"), ("Beta2PowOut", "beta2")):
+        multiply(ctx.output(slot), ctx.attr(beta), out=ctx.output(slot))
+
+
+@jit.kernel(ops.increment, INTS)
+def increment(ctx: jit.Context) -> None:
+    add(ctx.output("Out"), 1, out=ctx.output("Out"))

@@ -1,14 +1,19 @@
-"""Layers that own a weight matrix."""
+"""Layers that own parameters."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from miniflow.core.errors import InvalidError
 from miniflow.core.initializer import Normal
 from miniflow.core.leaves import generated_name, parameter
 from miniflow.core.program import append_op, current_program
 from miniflow.core.variable import Variable
+from miniflow.ops import normalization, random
 from miniflow.ops.lookup import lookup_table
+from miniflow.ops.optimizers import increment
 
 
 def width_of(x: Variable) -> int:
@@ -54,3 +59,46 @@ def embedding(
             name or generated_name("embedding"), size, dtype, Normal() if init is None else init
         )
         return lookup_table(table, ids, -1 if padding_idx is None else padding_idx)
+
+
+def layer_norm(
+    x: Variable,
+    scale: Variable | bool | None = True,
+    bias: Variable | bool | None = True,
+    begin_norm_axis: int = 1,
+    epsilon: float = 1e-5,
+    *,
+    name: str | None = None,
+) -> Variable:
+    """Normalise over the axes from `begin_norm_axis` on (-1 for the last alone), then scale and shift.
+
+    `scale` and `bias` may each be a variable, False, or True for a parameter `<name>.scale` or `<name>.bias`.
+    """
+    name = name or generated_name("layer_norm")
+
+    def owned(given: Variable | bool | None, role: str, init: float) -> Variable | None:
+        if given is not True:
+            return None if given is False else given
+        width_of(x)
+        if -1 in (sizes := x.shape[begin_norm_axis:]):
+            raise InvalidError(f"the axes of {x!r} from begin_norm_axis={begin_norm_axis} on must be fixed")
+        return parameter(f"{name}.{role}", [math.prod(sizes)], x.dtype, init)
+
+    with current_program(x):
+        return normalization.layer_norm(
+            x, owned(scale, "scale", 1), owned(bias, "bias", 0), begin_norm_axis, epsilon
+        )
+
+
+def dropout(x: Variable, dropout_prob: float = 0.5) -> Variable:
+    """Zero each element with this probability, and scale the rest up to keep the mean. In a test clone: `x`.
+
+    Each step draws a new mask. The masks follow from the program's seed and a counter in the scope.
+    """
+    with current_program(x) as program:
+        start = np.random.default_rng([program.seed, program.version]).integers(2**62)
+        seed = parameter(generated_name("dropout_seed"), [], "int64", start)
+        out = random.dropout(x, seed, dropout_prob)
+        if not program.for_test:
+            increment(seed)
+        return out

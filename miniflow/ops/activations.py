@@ -1,0 +1,75 @@
+"""Functions of each element. The result has X's shape and LoD."""
+
+import math
+
+from miniflow.core.errors import InvalidError
+from miniflow.core.op import op
+from miniflow.core.variable import Variable
+from miniflow.ops.checks import same_dtype, twin
+
+
+def _unary(x: Variable) -> Variable:
+    same_dtype(x)
+    return x.like()
+
+
+@op
+def relu(x: Variable) -> Variable:
+    """max(X, 0). The gradient at 0 is 0."""
+    return _unary(x)
+
+
+@op
+def tanh(x: Variable) -> Variable:
+    """The hyperbolic tangent."""
+    return _unary(x)
+
+
+@op
+def sigmoid(x: Variable) -> Variable:
+    """1 / (1 + exp(-X))."""
+    return _unary(x)
+
+
+@op
+def exp(x: Variable) -> Variable:
+    """e to the power X."""
+    return _unary(x)
+
+
+@op
+def log(x: Variable) -> Variable:
+    """The natural logarithm."""
+    return _unary(x)
+
+
+@op
+def sqrt(x: Variable) -> Variable:
+    """The square root."""
+    return _unary(x)
+
+
+@op
+def cos(x: Variable) -> Variable:
+    """The cosine, of radians."""
+    return _unary(x)
+
+
+@op
+def gelu(x: Variable, approximate: bool = False) -> Variable:
+    """X times the normal distribution function of X; with `approximate`, its tanh form."""
+    return _unary(x)
+
+
+@op
+def clip(x: Variable, min: float = -math.inf, max: float = math.inf) -> Variable:
+    """X limited to [min, max]. NaN stays. The gradient passes wherever X is in range, ends included."""
+    if not min <= max:
+        raise InvalidError(f"expected min <= max, but got {min} and {max}")
+    return _unary(x)
+
+
+for _op in (relu, tanh, sigmoid, exp, sqrt):
+    _op.grad_maker(twin("Out"))
+for _op_of_x in (log, cos, gelu, clip):
+    _op_of_x.grad_maker(twin("X"))

@@ -1,0 +1,30 @@
+"""Ops that normalise along axes."""
+
+from miniflow.core.dims import agree, product
+from miniflow.core.inference import side_outputs
+from miniflow.core.op import op
+from miniflow.core.variable import Variable
+from miniflow.ops.checks import axis_of, rank, same_dtype, twin
+from miniflow.ops.optimizers import Epsilon
+
+
+@op(outputs=["Y"])
+def layer_norm(
+    x: Variable,
+    scale: Variable | None = None,
+    bias: Variable | None = None,
+    begin_norm_axis: int = 1,
+    epsilon: Epsilon = 1e-5,
+) -> Variable:
+    """`(X - mean) / sqrt(variance + epsilon) * Scale + Bias`, over the axes from `begin_norm_axis` on.
+
+    Scale and Bias are flat over those axes. Also outputs Mean, Variance (biased) and InverseStd.
+    """
+    same_dtype(x, scale, bias)
+    axis = axis_of(x, begin_norm_axis)
+    agree(product(x.dims[axis:]).dense, *(rank(given, 1)[0] for given in (scale, bias) if given))
+    side_outputs(**{slot: x.like(x.dims[:axis]) for slot in ("Mean", "Variance", "InverseStd")})
+    return x.like()
+
+
+layer_norm.grad_maker(twin("X", "Scale", "Mean", "InverseStd"))
