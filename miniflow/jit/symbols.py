@@ -88,7 +88,8 @@ class Symbols:
     def results(self, returned: Any) -> tuple[Any, ...]:
         """What a per-element body returned, checked against its outputs."""
         values = returned if isinstance(returned, tuple) else (returned,)
-        if len(values) != len(self.launch.results) or not all(map(is_number, values)):
+        pairs = zip(values, self.launch.results, strict=False)
+        if len(values) != len(self.launch.results) or not all(is_number(v) for v, output in pairs if output):
             name, count = self.launch.body.name, len(self.launch.results)
             raise CompileError(f"{name} must return a number for each of the {count} tensors in out=")
-        return tuple(map(self.builder.typed, values))
+        return values
