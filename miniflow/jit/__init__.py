@@ -21,6 +21,7 @@ from miniflow.jit.language import (
     length,
     local,
     position,
+    prefetch,
     require,
     row,
     sequence,

@@ -118,6 +118,10 @@ class Builder:
             )
         self.block.append(tree.Store(span.buffer, at, cast(value, computed_as(span.buffer.dtype))))
 
+    def prefetch(self, row: Span) -> None:
+        """Past its first few cache lines, the hardware follows a row by itself."""
+        self.block.append(tree.Prefetch(row.buffer, row.offset, min(row.width.constant or 1, 128)))
+
     def require(self, condition: Value, message: str, *values: Value) -> None:
         report = (self.failure(message), *(cast(value, INT) for value in (*values, 0, 0)[:2]))
         self.block.append(tree.Require(cast(condition, BOOL), report))

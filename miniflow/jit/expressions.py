@@ -247,6 +247,8 @@ class ExpressionTranslator:
             return args[0].rows or args[0].width
         if function is language.finfo:
             return np.finfo(self.b.real)
+        if function is language.prefetch:
+            return None if self.b.in_lanes else self.b.prefetch(args[0].row(args[1]))
         if function is language.require:
             if self.b.in_lanes:
                 raise CompileError("`require` cannot be inside a `lanes` loop")

@@ -143,6 +143,11 @@ def length() -> int:
     _only_in_a_body()
 
 
+def prefetch(view: View, index: int) -> None:
+    """Hint that row `index` of a view will be needed soon. Any index is safe."""
+    _only_in_a_body()
+
+
 def finfo() -> Any:
     """NumPy's `finfo` for the kernel's float type, as constants."""
     _only_in_a_body()

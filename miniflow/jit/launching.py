@@ -62,7 +62,8 @@ def sort_keys(ids: In, height: int, key: Out) -> None:
 
 
 @per_row
-def sequence_numbers(number: Out) -> None:
+def sort_keys_and_sequences(ids: In, height: int, key: Out, number: Out) -> None:
+    sort_keys(ids, height, key)
     number[0] = sequence()
 
 
@@ -178,11 +179,10 @@ class Recorder:
         check(_check_key_range, rows, height)
         self._equal(ids.size, rows)
         keys, numbers = Tensor.new([rows], "int64"), Tensor.new([rows], "int64")
-        sort_keys(ids.reshape(rows), height, keys)
-        if rows.ragged:
-            sequence_numbers(numbers)
+        order = (keys, numbers) if rows.ragged else (keys,)
+        (sort_keys_and_sequences if rows.ragged else sort_keys)(ids.reshape(rows), height, *order)
         self.call(methodcaller("sort"), keys, writes=[keys])
-        return (keys, numbers) if rows.ragged else (keys,)
+        return order
 
     def _launch_elements(
         self, body: Function, arguments: list[Any], outputs: list[Any], real: str, when: Any

@@ -17,7 +17,7 @@ from miniflow.jit.steps import Group, Launch, Number, Operand, Storage
 from miniflow.jit.sums import SUM_ROWS, Sums
 from miniflow.jit.symbols import Symbols
 from miniflow.jit.translate import inline
-from miniflow.jit.tree import CHUNK, CHUNKS, WORKER, Expr, Kernel, apply, cast, computed_as
+from miniflow.jit.tree import CHUNK, CHUNKS, LOOKAHEAD, WORKER, Expr, Kernel, apply, cast, computed_as
 
 BLOCK_ELEMENTS = 8192  # a block of rows holds about this many, so that it stays in the first cache
 
@@ -131,6 +131,9 @@ class Lowering:
             start = b.let(stop)
             self.sums.id = b.let(apply("shr", b.load(keys, start), 32))
             b.assign(stop, self.call(_end_of_run, keys, start, last, self.sums.id))
+            ahead = apply("shr", b.load(keys, apply("min", stop + LOOKAHEAD, keys.size - 1)), 32)
+            for target in (o.tensor for o in self.group.operands if o.role is language.Scatter):
+                b.prefetch(self.symbols.whole(target).row(ahead))
             self.item(start, b.let(stop))
 
     def item(self, start: Expr, stop: Expr, sequence: Expr | None = None) -> None:

@@ -153,6 +153,18 @@ class Store:
     value: Expr
 
 
+LOOKAHEAD = 12  # rows: how far ahead a prefetch hides the wait for memory
+
+
+@dataclass
+class Prefetch:
+    """A hint, for any address, that `count` elements from this one on will be needed soon."""
+
+    buffer: Buffer
+    index: Expr
+    count: int
+
+
 @dataclass
 class If:
     condition: Expr
@@ -205,7 +217,7 @@ class Require:
     report: tuple[Expr, ...]
 
 
-Statement: TypeAlias = Assign | Load | Store | If | For | While | Lanes | Require
+Statement: TypeAlias = Assign | Load | Store | Prefetch | If | For | While | Lanes | Require
 Block: TypeAlias = list[Statement]
 
 # Given to every kernel: which of how many shares of the work it does, and the thread that it is on.

@@ -3,14 +3,16 @@
 from miniflow import jit
 from miniflow.core.dims import Dim
 from miniflow.core.dtypes import DTYPES, Array
-from miniflow.jit import In, Out, Shared, lanes
+from miniflow.jit import Out, Shared, lanes, prefetch, row
 from miniflow.jit.launching import add_rows, checked, copy
+from miniflow.jit.tree import LOOKAHEAD
 from miniflow.ops import lookup as ops
 
 
 @jit.per_row
-def pick_row(ids: In, table: Shared, out: Out, padding_idx: int | None) -> None:
-    id = checked(ids[0], len(table))
+def pick_row(ids: Shared, table: Shared, out: Out, padding_idx: int | None) -> None:
+    id = checked(ids[row()], len(table))
+    prefetch(table, ids[min(row() + LOOKAHEAD, len(ids) - 1)])
     picked, is_padding = table.row(id), padding_idx is not None and id == padding_idx
     for j in lanes(len(out)):
         out[j] = 0 if is_padding else picked[j]

@@ -74,6 +74,10 @@ class Emitter(Values):
                     self.assign(var, self.load(buffer, index))
                 case tree.Store(buffer, index, value):
                     self.store(buffer, index, self.value(value))
+                case tree.Prefetch(buffer, index, count):
+                    for line in range(0, count, 64 // np.dtype(buffer.dtype).itemsize):
+                        address = self.ir.bitcast(self.address(buffer, index + line), POINTER)
+                        self.call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
                 case tree.If(condition, then, otherwise):
                     self.branch(condition, then, otherwise)
                 case tree.For(var, start, stop, step, body):
