@@ -1,8 +1,79 @@
-"""Kernels that rearrange sequences."""
+"""Kernels that reorder, shorten or recut sequences."""
+
+from typing import Any
 
 from miniflow import jit
-from miniflow.core.dtypes import INTS, Array
+from miniflow.core.dtypes import DTYPES, INTS, Array
+from miniflow.jit import In, Out, SeqIn, Shared, Siblings, View, lanes, position
+from miniflow.jit.steps import WIDE
+from miniflow.kernels.basic import view, view_grad
 from miniflow.ops import sequence_edit as ops
+
+
+def narrow(tensor: jit.Tensor) -> bool:
+    """Whether its rows are too short to fill a vector, so that a loop should run across a whole sequence."""
+    return tensor.width.size is not None and tensor.width.size < WIDE
+
+
+@jit.helper
+def copy_from(x: View, first: int, fill: Any, out: View) -> None:
+    """X's elements from `first` on, with `fill` in place of those that it lacks."""
+    if first >= 0 and first + out.size <= x.size:
+        for i in lanes(out.size):
+            out[i] = x[first + i]
+    else:
+        for i in lanes(out.size):
+            out[i] = x[first + i] if 0 <= first + i < x.size else fill
+
+
+@jit.per_row
+def shift_row(x: Siblings, shifts: SeqIn, fill: Shared, out: Out) -> None:
+    source = position() if shifts is None else position() + shifts[0]
+    if fill is None or fill.size == 1 or 0 <= source < len(x):
+        copy_from(x, source * x.width, 0 if fill is None else fill[0], out)
+    else:
+        copy_from(fill, 0, 0, out)
+
+
+@jit.per_sequence
+def shift_sequence(x: In, shifts: SeqIn, fill: Shared, out: Out) -> None:
+    copy_from(x, 0 if shifts is None else shifts[0] * x.width, 0 if fill is None else fill[0], out)
+
+
+def shift(x: jit.Tensor, out: Any, shifts: jit.Tensor | None = None, fill: jit.Tensor | None = None) -> None:
+    """Declare that row t of Out's sequence i is row `t + shifts[i]` of X's, or else `fill`, or else zeros."""
+    if out is not None:
+        flat = narrow(out) and (fill is None or fill.size.size == 1)
+        (shift_sequence if flat else shift_row)(x, shifts, fill, out, over=out.rows)
+
+
+@jit.per_row
+def reverse_row(x: Siblings, out: Out) -> None:
+    mirrored = x.row(len(x) - 1 - position())
+    for j in lanes(len(out)):
+        out[j] = mirrored[j]
+
+
+@jit.kernel(ops.sequence_reverse, DTYPES)
+def sequence_reverse(ctx: jit.Context) -> None:
+    reverse_row(ctx.input("X"), ctx.output("Y"))
+
+
+@jit.kernel(ops.sequence_slice, DTYPES)
+def sequence_slice(ctx: jit.Context) -> None:
+    shift(ctx.input("X"), ctx.output("Out"), ctx.input("Offset"))
+
+
+@jit.per_element
+def negate(x: int) -> int:
+    return -x
+
+
+@jit.kernel(ops.sequence_slice.grad)
+def sequence_slice_grad(ctx: jit.Context) -> None:
+    offset = ctx.input("Offset")
+    negate(offset, out=(back := ctx.temporary(offset.dims, "int64")))
+    shift(ctx.grad("Out"), ctx.grad("X"), back)
 
 
 @jit.kernel(ops.sequence_erase, INTS)
@@ -13,3 +84,8 @@ def sequence_erase(ctx: jit.Context) -> None:
         out.reshape(-1)[...] = ids[xp.isin(ids, tokens, invert=True)]
 
     ctx.call(erase, ctx.input("X"), ctx.constant(ctx.attr("tokens"), "int64"), out, writes=[out])
+
+
+for _op in (ops.sequence_reshape, ops.lod_reset):
+    jit.kernel(_op, DTYPES)(view)
+    jit.kernel(_op.grad)(view_grad)

@@ -1,3 +1,85 @@
-"""Layers."""
+"""Layers for sequences."""
 
-__all__: list[str] = []
+from typing import Any
+
+from miniflow.core.leaves import generated_name, parameter
+from miniflow.core.program import current_program
+from miniflow.core.variable import Variable
+from miniflow.layers.dense import activate, width_of
+from miniflow.ops import padding, sequence_window
+from miniflow.ops.basic import fill_constant
+from miniflow.ops.concat import concat, sequence_concat
+from miniflow.ops.padding import sequence_mask, sequence_unpad
+from miniflow.ops.ranking import sequence_log_softmax, sequence_rank_loss, sequence_topk
+from miniflow.ops.sequence import sequence_pool
+from miniflow.ops.sequence_edit import lod_reset, sequence_reshape, sequence_reverse, sequence_slice
+from miniflow.ops.sequence_expand import sequence_expand, sequence_expand_as
+from miniflow.ops.sequence_window import sequence_enumerate
+
+__all__ = [
+    "concat",
+    "lod_reset",
+    "sequence_concat",
+    "sequence_conv",
+    "sequence_enumerate",
+    "sequence_expand",
+    "sequence_expand_as",
+    "sequence_first_step",
+    "sequence_last_step",
+    "sequence_log_softmax",
+    "sequence_mask",
+    "sequence_pad",
+    "sequence_rank_loss",
+    "sequence_reshape",
+    "sequence_reverse",
+    "sequence_slice",
+    "sequence_topk",
+    "sequence_unpad",
+]
+
+
+def sequence_first_step(x: Variable) -> Variable:
+    """The first row of each sequence; zeros for an empty one."""
+    return sequence_pool(x, "first")
+
+
+def sequence_last_step(x: Variable) -> Variable:
+    """The last row of each sequence; zeros for an empty one."""
+    return sequence_pool(x, "last")
+
+
+def sequence_pad(
+    x: Variable, pad_value: Variable | float = 0, maxlen: int | None = None
+) -> tuple[Variable, Variable]:
+    """[N, ...] as [B, T, ...], and the lengths [B]. T is `maxlen`, or else the longest length.
+
+    `pad_value` is a number, or a variable that holds one number or one row.
+    """
+    with current_program(x):
+        if isinstance(x, Variable) and not isinstance(pad_value, Variable):
+            pad_value = fill_constant([], pad_value, x.dtype)
+        return padding.sequence_pad(x, pad_value, -1 if maxlen is None else maxlen)  # type: ignore[arg-type]
+
+
+def sequence_conv(
+    x: Variable,
+    num_filters: int,
+    filter_size: int = 3,
+    *,
+    padding_start: int | None = None,
+    act: str | None = None,
+    name: str | None = None,
+    init: Any = None,
+    bias: bool = True,
+) -> Variable:
+    """A convolution along each sequence, which keeps its length. The parameters are `<name>.w` and `<name>.b`.
+
+    Row t sees `filter_size` rows from `t + padding_start` on, with zeros outside its sequence. The window
+    is centred by default, and `padding_start=1 - filter_size` makes it causal.
+    """
+    name = name or generated_name("sequence_conv")
+    with current_program(x):
+        weights = parameter(f"{name}.w", [filter_size * width_of(x), num_filters], x.dtype, init)
+        start = -(filter_size // 2) if padding_start is None else padding_start
+        out = sequence_window.sequence_conv(x, weights, filter_size, start)
+        return activate(out + parameter(f"{name}.b", [num_filters], x.dtype, 0) if bias else out, act)

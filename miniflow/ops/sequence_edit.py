@@ -1,15 +1,62 @@
-"""Ops that rearrange sequences, or make new ones."""
+"""Ops that reorder, shorten or recut the sequences of the last LoD level."""
+
+from typing import Annotated
 
 import numpy as np
+from pydantic import Field
 
-from miniflow.core.dims import Dim
-from miniflow.core.lod import Offsets, offsets_of
+from miniflow.core.dims import Dim, agree, as_dim, check, product
+from miniflow.core.errors import InvalidError, OutOfRangeError
+from miniflow.core.grad import GradContext, Grads
+from miniflow.core.lod import Offsets, check_offsets, integer_levels, lengths_of, offsets_of
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import Ints, column, integers
+from miniflow.ops.checks import Ints, column, integers, twin
+
+Count = Annotated[int, Field(ge=1, lt=2**31)]
 
 
-@op
+def one_each(sequences: Dim, *variables: Variable) -> Dim:
+    """Demand columns of integers with an entry for each sequence. Returns the number of sequences."""
+    for variable in variables:
+        integers(variable)
+    return agree(sequences, *map(column, variables))
+
+
+@op(outputs=["Y"])
+def sequence_reverse(x: Variable) -> Variable:
+    """The rows of each sequence, last first."""
+    _ = x.rows.parent
+    return x.like()
+
+
+@sequence_reverse.grad_maker
+def _(g: GradContext) -> Grads:
+    return {"X": sequence_reverse(g.grad("Y"))}
+
+
+def _sliced(starts: np.ndarray, counts: np.ndarray, offsets: Offsets) -> Offsets:
+    starts, counts, lengths = starts.ravel(), counts.ravel(), lengths_of(offsets)
+    outside = ((starts | counts) < 0) | (counts > lengths - starts)
+    if outside.any():
+        i = outside.argmax()
+        raise OutOfRangeError(
+            f"cannot take {counts[i]} rows from offset {starts[i]} of sequence {i}, which has {lengths[i]}"
+        )
+    return offsets_of(counts)
+
+
+@op(no_grad=["Offset", "Length"])
+def sequence_slice(x: Variable, offset: Variable, length: Variable) -> Variable:
+    """`Length[i]` rows of sequence i, from its row `Offset[i]` on. Both have shape [B] or [B, 1]."""
+    sequences = one_each(x.rows.parent, offset, length)
+    return x.like(rows=Dim.computed(_sliced, offset, length, x.rows.offsets, parent=sequences))
+
+
+sequence_slice.grad_maker(twin("Offset"))
+
+
+@op(no_grad=True)
 def sequence_erase(x: Variable, tokens: Ints) -> Variable:
     """The ids that are not among `tokens`. An emptied sequence stays, with length 0."""
     integers(x)
@@ -19,3 +66,51 @@ def sequence_erase(x: Variable, tokens: Ints) -> Variable:
         return offsets_of(np.isin(ids, tokens, invert=True))[offsets]
 
     return x.like(rows=Dim.computed(kept, x, rows.offsets, parent=rows.parent))
+
+
+def _recut(offsets: Offsets, width: int, new_width: int) -> Offsets:
+    rows, rest = np.divmod(offsets * width, new_width)
+    if rest.any():
+        i = np.flatnonzero(rest)[0] - 1
+        size = lengths_of(offsets)[i] * width
+        raise InvalidError(f"sequence {i} has {size} elements, which do not make rows of {new_width}")
+    return rows
+
+
+@op
+def sequence_reshape(x: Variable, new_dim: Count) -> Variable:
+    """The elements of each sequence, in rows of `new_dim`. Every sequence must divide evenly."""
+    width, new_width = product(x.dims[1:]), as_dim(new_dim)
+    recut = Dim.computed(_recut, x.rows.offsets, width, new_width, parent=x.rows.parent)
+    return x.like([x.rows if width is new_width else recut, new_dim])
+
+
+sequence_reshape.grad_maker(twin())
+
+
+def _checked_offsets(offsets: np.ndarray, rows: int) -> Offsets:
+    check_offsets(offsets.ravel(), rows)
+    return offsets.ravel()
+
+
+def _gaps(offsets: int) -> int:
+    return max(offsets - 1, 0)
+
+
+@op(no_grad=["Y"])
+def lod_reset(x: Variable, y: Variable | None = None, target_lod: Ints | None = None) -> Variable:
+    """X's values with another LoD: all of Y's, a dense Y's values as offsets, or the offsets `target_lod`."""
+    if y and y.lod_level:
+        agree(x.rows.dense, y.rows.dense)
+        return x.like(rows=y.rows)
+    if y:
+        integers(y)
+        return x.like(rows=Dim.computed(_checked_offsets, y, x.rows, parent=Dim.computed(_gaps, column(y))))
+    if not target_lod:
+        raise InvalidError("give the new LoD as y or as target_lod")
+    (offsets,) = integer_levels([target_lod])
+    check(lambda rows: check_offsets(offsets, rows), x.rows)
+    return x.like(rows=Dim.computed(lambda: offsets, parent=as_dim(len(offsets) - 1)))
+
+
+lod_reset.grad_maker(twin())

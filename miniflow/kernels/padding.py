@@ -1,0 +1,73 @@
+"""Kernels between ragged and padded sequences. They see a padded tensor as sequences of one length."""
+
+from typing import Any
+
+import numpy as np
+
+from miniflow import jit
+from miniflow.core.dims import ONE, Dim, product
+from miniflow.core.dtypes import DTYPES, INTS
+from miniflow.core.lod import Offsets
+from miniflow.jit import In, Out, SeqIn, Sum, lanes, position
+from miniflow.kernels.concat import advance
+from miniflow.kernels.sequence_edit import shift
+from miniflow.ops import padding as ops
+
+
+def _even_offsets(sequences: int, steps: int) -> Offsets:
+    return np.arange(sequences + 1) * steps
+
+
+def _as_sequences(padded: Any) -> Any:
+    sequences, steps, *row = padded.dims
+    return padded.reshape(Dim.computed(_even_offsets, sequences, steps, parent=sequences), product(row))
+
+
+@jit.kernel(ops.sequence_pad, DTYPES)
+def sequence_pad(ctx: jit.Context) -> None:
+    x, fill = ctx.input("X"), ctx.input("PadValue")
+    shift(x, _as_sequences(ctx.output("Out")), fill=fill.reshape(ONE, fill.size))
+    advance(None, ctx.output("Length"), over=x.rows)
+
+
+@jit.per_row
+def sum_padding(d_out: In, lengths: SeqIn, d_fill: Sum) -> None:
+    if position() >= lengths[0]:
+        total = 0.0
+        for j in lanes(len(d_out)):
+            if d_fill.size == 1:
+                total += d_out[j]
+            else:
+                d_fill[j] += d_out[j]
+        if d_fill.size == 1:
+            d_fill[0] += total
+
+
+@jit.kernel(ops.sequence_pad.grad)
+def sequence_pad_grad(ctx: jit.Context) -> None:
+    d_out, d_fill = _as_sequences(ctx.grad("Out")), ctx.grad("PadValue")
+    shift(d_out, ctx.grad("X"))
+    sum_padding(d_out, ctx.input("Length"), d_fill and d_fill.reshape(ONE, d_fill.size))
+
+
+@jit.kernel(ops.sequence_unpad, DTYPES)
+def sequence_unpad(ctx: jit.Context) -> None:
+    shift(_as_sequences(ctx.input("X")), ctx.output("Out"))
+
+
+@jit.kernel(ops.sequence_unpad.grad)
+def sequence_unpad_grad(ctx: jit.Context) -> None:
+    shift(ctx.grad("Out"), _as_sequences(ctx.grad("X")))
+
+
+@jit.per_row
+def mask_row(length: In, out: Out) -> None:
+    ones = length[0]
+    for j in lanes(len(out)):
+        out[j] = j < ones
+
+
+@jit.kernel(ops.sequence_mask, INTS)
+def sequence_mask(ctx: jit.Context) -> None:
+    out = ctx.output("Y").as_rows()
+    mask_row(ctx.input("X").reshape(out.rows), out)

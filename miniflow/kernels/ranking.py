@@ -1,0 +1,150 @@
+"""Kernels for ranking."""
+
+from math import exp, inf, isnan, log
+
+from miniflow import jit
+from miniflow.core.dtypes import NUMBERS
+from miniflow.jit import In, Out, SeqIn, SeqSum, Siblings, View, lanes, length, position
+from miniflow.kernels.losses import logistic_loss, logistic_loss_slope
+from miniflow.ops import ranking as ops
+
+
+@jit.per_sequence
+def log_softmax(x: In, out: Out) -> None:
+    top = -inf
+    for i in lanes(x.size):
+        top = max(top, x[i])
+    shift, total = 0.0 if top == -inf else top, 0.0
+    for i in lanes(x.size):
+        total += exp(x[i] - shift)
+    log_total = 0.0 if total == 0.0 else log(total)
+    for i in lanes(x.size):
+        out[i] = x[i] - shift - log_total
+
+
+@jit.per_sequence
+def log_softmax_grad(out: In, d_out: In, d_x: Out) -> None:
+    total = 0.0
+    for i in lanes(out.size):
+        total += d_out[i]
+    for i in lanes(out.size):
+        d_x[i] = d_out[i] - exp(out[i]) * total
+
+
+@jit.kernel(ops.sequence_log_softmax)
+def sequence_log_softmax(ctx: jit.Context) -> None:
+    log_softmax(ctx.input("X"), ctx.output("Out"))
+
+
+@jit.kernel(ops.sequence_log_softmax.grad)
+def sequence_log_softmax_grad(ctx: jit.Context) -> None:
+    log_softmax_grad(ctx.input("Out"), ctx.grad("Out"), ctx.grad("X"))
+
+
+@jit.helper
+def exceeds(a: float, b: float) -> bool:
+    return not (a <= b or isnan(b))
+
+
+@jit.helper
+def outranks(x: View, i: int, j: int) -> bool:
+    a, b = x[i], x[j]
+    return exceeds(a, b) or (i < j and not exceeds(b, a))
+
+
+@jit.helper
+def sink(x: View, heap: View, size: int, start: int, entry: int) -> None:
+    """Put `entry` in the hole at `start` of a heap of positions, whose root ranks lowest."""
+    hole, child = start, 2 * start + 1
+    while child < size:
+        child += outranks(x, heap[child], heap[min(child + 1, size - 1)])
+        lower = heap[child]
+        if outranks(x, entry, lower):
+            heap[hole], hole, child = lower, child, 2 * child + 1
+        else:
+            child = size
+    heap[hole] = entry
+
+
+@jit.per_sequence
+def top_k(x: In, out: Out, indices: Out) -> None:
+    k = indices.size
+    if k:
+        for t in range(k - 1, -1, -1):
+            sink(x, indices, k, t, t)
+        lowest = x[indices[0]]
+        for t in range(k, x.size):
+            if exceeds(x[t], lowest):
+                sink(x, indices, k, 0, t)
+                lowest = x[indices[0]]
+        for size in range(k - 1, 0, -1):
+            last, indices[size] = indices[size], indices[0]
+            sink(x, indices, size, 0, last)
+    for i in lanes(k):
+        out[i] = x[indices[i]]
+
+
+@jit.kernel(ops.sequence_topk, NUMBERS)
+def sequence_topk(ctx: jit.Context) -> None:
+    top_k(ctx.input("X"), ctx.output("Out"), ctx.output("Indices"))
+
+
+@jit.per_sequence
+def top_k_grad(d_x: Out, indices: In, d_out: In) -> None:
+    for i in lanes(d_x.size):
+        d_x[i] = 0.0
+    for i in lanes(indices.size):
+        d_x[indices[i]] = d_out[i]
+
+
+@jit.kernel(ops.sequence_topk.grad)
+def sequence_topk_grad(ctx: jit.Context) -> None:
+    top_k_grad(ctx.grad("X"), ctx.input("Indices"), ctx.grad("Out"))
+
+
+@jit.per_row
+def pair_losses(scores: Siblings, labels: Siblings, loss: SeqSum, pairs: SeqSum) -> None:
+    """Each row takes its pairs with the rows before it."""
+    score, label, total, count = scores[position()], labels[position()], 0.0, 0
+    for j in lanes(position()):
+        higher, lower = label > labels[j], label < labels[j]
+        total += logistic_loss(score - scores[j], float(higher)) if higher or lower else 0.0
+        count += higher or lower
+    loss[0] += total
+    pairs[0] += count
+
+
+@jit.per_row
+def pair_losses_grad(scores: Siblings, labels: Siblings, d_loss: SeqIn, d_score: Out) -> None:
+    score, label, total = scores[position()], labels[position()], 0.0
+    for j in lanes(length()):
+        higher, lower = label > labels[j], label < labels[j]
+        total += logistic_loss_slope(score - scores[j], float(higher)) if higher or lower else 0.0
+    d_score[0] = total * d_loss[0]
+
+
+@jit.per_element
+def per_pair(total: float, pairs: int, normalize: bool) -> float:
+    return total / float(max(pairs, 1)) if normalize else total
+
+
+def _lists(ctx: jit.Context) -> tuple[jit.Tensor, jit.Tensor]:
+    """The scores and labels, each with the LoD that either has."""
+    scores, labels = ctx.input("Score"), ctx.input("Label")
+    rows = scores.rows if scores.rows.ragged else labels.rows
+    return scores.reshape(rows), labels.reshape(rows)
+
+
+@jit.kernel(ops.sequence_rank_loss)
+def sequence_rank_loss(ctx: jit.Context) -> None:
+    (scores, labels), out, pairs = _lists(ctx), ctx.output("Out"), ctx.output("Pairs")
+    pair_losses(scores, labels, total := ctx.temporary(out.dims, out.dtype), pairs, over=scores.rows)
+    per_pair(total, pairs, ctx.attr("normalize"), out=out)
+
+
+@jit.kernel(ops.sequence_rank_loss.grad)
+def sequence_rank_loss_grad(ctx: jit.Context) -> None:
+    (scores, labels), d_out = _lists(ctx), ctx.grad("Out")
+    d_total = ctx.temporary(d_out.dims, d_out.dtype)
+    per_pair(d_out, ctx.input("Pairs"), ctx.attr("normalize"), out=d_total)
+    pair_losses_grad(scores, labels, d_total, ctx.grad("Score").reshape(scores.rows))
