@@ -1,12 +1,16 @@
 """Devices: where arrays live."""
 
 import ctypes
-from typing import Any
+import re
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 
 from miniflow.core.dtypes import Array
 from miniflow.core.errors import DeviceError
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 _DATA_FIELD = object.__basicsize__  # NumPy's C struct holds the data pointer right after the header
 _pointer_at = ctypes.c_int64.from_address
@@ -17,7 +21,14 @@ class Device:
 
     kind = name = "cpu"
     xp: Any = np
-    stream: Any = None
+
+    @property
+    def stream(self) -> Any:
+        return None
+
+    def entering(self, function: F) -> F:
+        """`function`, made to run with this device current and to raise its faults as MiniflowErrors."""
+        return function
 
     def allocate(self, size: int) -> Array:
         """`size` bytes with undefined contents, aligned to a cache line."""
@@ -31,6 +42,10 @@ class Device:
     def address(self, array: Array) -> int:
         return _pointer_at(id(array) + _DATA_FIELD).value  # `array.ctypes.data` takes five times as long
 
+    def holds(self, array: Array) -> bool:
+        """Whether kernels can read this array where it is."""
+        return type(array) is np.ndarray and (flags := array.flags).c_contiguous and flags.aligned
+
     def place(self, array: Array) -> Array:
         """The array on this device, contiguous and aligned; copied only if need be."""
         return np.require(to_host(array), requirements=["C", "A", "E"])
@@ -38,8 +53,12 @@ class Device:
     def copy(self, array: Array) -> Array:
         """A copy on this device, in memory fit for kernels."""
         result = self.view(self.allocate(array.nbytes), array.shape, array.dtype)
-        result[...] = to_host(array) if self.xp is np else self.place(array)
+        result[...] = to_host(array)
         return result
+
+    def uploader(self) -> Callable[[Array], Array]:
+        """Like `place`, for one input that changes on every run. A result lasts until the next call."""
+        return self.place
 
 
 def to_host(array: Array) -> np.ndarray:
@@ -52,4 +71,8 @@ CPU = Device()
 def find_device(name: str) -> Device:
     if name == "cpu":
         return CPU
-    raise DeviceError(f"the device must be 'cpu', but is {name!r}")
+    if isinstance(name, str) and (match := re.fullmatch(r"cuda(?::([0-9]{1,9}))?", name)):
+        from miniflow.core.cuda import find_gpu
+
+        return find_gpu(int(match[1] or 0))
+    raise DeviceError(f"the device must be 'cpu', 'cuda' or 'cuda:N', but is {name!r}")

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
+from miniflow.core.cuda import Gpu
 from miniflow.core.device import Device
 from miniflow.core.dims import Dim
 from miniflow.jit.steps import Group
 from miniflow.jit.tree import Kernel
+
+if TYPE_CHECKING:
+    from miniflow.jit.lowering import Lowering
 
 STATUS = 3  # the frame starts with the report of a failed `require`: its code, then two values
 
@@ -29,6 +33,13 @@ class Backend(Protocol):
     sum_block: int  # how many terms a `lanes` loop adds plainly
     workers: int  # how many threads need scratch for a whole item; 0 keeps such values in memory
 
+    @property
+    def lowering(self) -> type[Lowering]: ...
+
+    def arrange(self, steps: list[Any]) -> list[Any]:
+        """A plan's steps, with their groups cut as suits the device."""
+        return steps
+
     def chunks(self, group: Group) -> Dim:
         """How many shares the group's work is cut into. It depends on sizes alone, so sums are repeatable."""
         ...
@@ -40,8 +51,16 @@ class Backend(Protocol):
         """
         ...
 
+    def wait(self) -> list[Callable[[], object]]:
+        """What must be called before the frame shows the failures of the tapes made so far."""
+        return []
+
 
 def backend_of(device: Device) -> Backend:
+    if isinstance(device, Gpu):
+        from miniflow.jit.cuda.backend import CudaBackend
+
+        return CudaBackend(device)
     from miniflow.jit.cpu.backend import CpuBackend
 
     return CpuBackend()

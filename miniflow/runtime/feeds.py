@@ -17,7 +17,7 @@ class Feed:
     def __init__(self, variable: Variable, storage: Storage, frame: Frame) -> None:
         self.variable, self.storage, self.frame = variable, storage, frame
         self.name, self.dtype, self.slot = variable.name, np.dtype(variable.dtype), frame.slot(storage)
-        self.array_type = frame.device.xp.ndarray
+        self.holds, self.upload = frame.device.holds, frame.device.uploader()
         levels = variable.rows.levels if variable.dims else ()
         self.set_levels = [frame.offsets_setter(level) for level in levels]
         self.sequences = frame.slot(levels[0].parent) if levels else 0
@@ -29,7 +29,7 @@ class Feed:
         """Returns whether any size or LoD differs from the last run's."""
         array, lod = (value.data, value.lod) if type(value) is LoDTensor else (value, ())
         try:
-            if not self.is_ready(array):
+            if not (self.holds(array) and array.dtype is self.dtype):
                 array, lod = self.converted(value)
             changed = array.shape != self.shape or lod is not self.lod
             if changed:
@@ -41,12 +41,6 @@ class Feed:
         frame.words[self.slot] = frame.device.address(array)
         return changed
 
-    def is_ready(self, array: Array) -> bool:
-        if type(array) is not self.array_type or array.dtype is not self.dtype:
-            return False
-        flags = array.flags
-        return flags.c_contiguous and flags.aligned if self.array_type is np.ndarray else False
-
     def converted(self, value: Any) -> tuple[Array, LoD]:
         if self.set_levels and isinstance(value, list | tuple):
             value = self.from_lists(value)
@@ -54,7 +48,7 @@ class Feed:
         array = as_array(array, self.dtype)
         if array.shape == (0,) and len(self.axes) > 1:  # an empty list cannot show its width
             array = array.reshape(0, *(size or 0 for size, _ in self.axes[1:]))
-        return self.frame.device.place(array), lod
+        return self.upload(array), lod
 
     def from_lists(self, nested: Any) -> LoDTensor:
         """Lists for a ragged variable are its sequences, if they nest deeply enough to be."""

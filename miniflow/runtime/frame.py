@@ -51,10 +51,11 @@ class Frame:
 
     def offsets_setter(self, dim: Dim) -> Callable[[Offsets], None]:
         words, size, address, device = self.words, self.slot(dim), self.slot(dim.offsets), self.device
+        upload = None if device.xp is np else device.uploader()
 
         def set_offsets(offsets: Offsets) -> None:
             self.offsets[dim] = offsets
-            self._placed_offsets[dim] = placed = offsets if device.xp is np else device.place(offsets)
+            self._placed_offsets[dim] = placed = upload(offsets) if upload else offsets
             words[size], words[address] = offsets.item(-1), device.address(placed)
 
         return set_offsets
