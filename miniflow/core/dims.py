@@ -54,11 +54,11 @@ class Dim:
         dim.compute, dim.sources, dim.origin = compute, sources, inference
         return dim
 
-    def derive(self, compute: Callable[..., int], *sources: Source) -> Dim:
+    def derive(self, compute: Callable[..., Any], *sources: Source, parent: Dim | None = None) -> Dim:
         """Like `computed`, but equal requests of this Dim give the same Dim, so it is computed once."""
-        if (compute, *sources) not in self._derived:
-            self._derived[compute, *sources] = Dim.computed(compute, *sources)
-        return self._derived[compute, *sources]
+        if (key := (compute, parent, *sources)) not in self._derived:
+            self._derived[key] = Dim.computed(compute, *sources, parent=parent)
+        return self._derived[key]
 
     @property
     def ragged(self) -> bool:

@@ -62,7 +62,6 @@ class Declaration:
 
     def _declare(self, operation: Operation) -> None:
         self._demand(operation.inference)
-        self.sizes.need(*operation.dims())
         inputs = {slot: [*map(self.tensor, flatten({slot: held}))] for slot, held in operation.inputs.items()}
         wanted = {slot: flatten({slot: held}) for slot, held in operation.outputs.items()}
         if operation.forward:
@@ -78,6 +77,7 @@ class Declaration:
         except Exception as error:
             raise blamed(error, operation)  # noqa: B904
         self._demand(declared)
+        self.sizes.need(*operation.dims())  # only now: an output's size may come from a side output
         while self.recorder.equal_sizes:
             self.sizes.agree(*self.recorder.equal_sizes.pop(0), lods=False)
 
@@ -109,6 +109,7 @@ class Declaration:
                 outputs[slot] = [self.tensor(old)]
             elif declares:
                 copy(self.tensor(old), out=outputs[slot][0])
+        self._remember(wanted, outputs)
         first = len(self.steps)
         if declares:
             kernel(
@@ -123,6 +124,7 @@ class Declaration:
                 )
             )
         else:
+            self.sizes.need(*operation.dims())
             self.steps.append(self._opaque(kernel, operation, inputs, outputs))
         for step in self.steps[first:]:
             kinds = {storage.kind for storage in step.writes}
@@ -133,6 +135,9 @@ class Declaration:
         for slot, old in updates.items():
             if isinstance(old, Parameter) and not in_place:
                 copy(outputs[slot][0], out=self.tensor(old))
+        self._remember(wanted, outputs)  # the kernel may have made some into views
+
+    def _remember(self, wanted: dict[str, list[Variable]], outputs: Tensors) -> None:
         for slot, held in wanted.items():
             self.tensors.update(zip(held, outputs[slot], strict=True))
 

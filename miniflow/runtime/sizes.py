@@ -82,7 +82,7 @@ class Sizes:
         if not dim.compute:
             return 0
         sources = [self._tensor_of(s) if isinstance(s, Variable) else s for s in dim.sources]
-        stage = self.need(*dims_of(sources), *dim.levels[:-1])
+        stage = self.need(*dims_of(sources), *[dim.parent] if dim.ragged else [])
         if tensors := [source for source in sources if isinstance(source, Tensor)]:
             stage = len(self.stages)
             self.stages.append(Stage([tensor.storage for tensor in tensors]))
