@@ -1,6 +1,6 @@
 """miniflow: operators, gradients and fast kernels for variable-length sequences, without padding."""
 
-from miniflow import jit, kernels, layers, optimizer
+from miniflow import jit, kernels, layers, optimizer, testing
 from miniflow.backward import append_backward, gradients
 from miniflow.core import initializer
 from miniflow.core.batching import batches

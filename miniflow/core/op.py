@@ -95,7 +95,7 @@ class Op(Generic[P, R]):
     def append(self, inputs: Mapping[str, Any], attrs: Mapping[str, Any]) -> Operation:
         inference = Inference(self.type)
         with inference.recording():
-            slots, checked = self._checked_inputs(inputs), self._checked_attrs(attrs)
+            slots, checked = self._checked_inputs(inputs), self.checked_attrs(attrs)
             program = current_program(*flatten(slots))
             for variable in flatten(slots):
                 program.var(variable)
@@ -122,7 +122,7 @@ class Op(Generic[P, R]):
             slots[name] = variables if slot.is_list else variables[0]
         return slots
 
-    def _checked_attrs(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
+    def checked_attrs(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
         for name in attrs.keys() - self.attributes.keys():
             raise not_found("attribute", name, self.attributes)
         if not self.attributes:

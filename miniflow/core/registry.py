@@ -63,6 +63,9 @@ class OpRegistry:
     def keys(self) -> Iterator[Key]:
         return iter(list(self._kernels))
 
+    def keys_of(self, type: str) -> list[Key]:
+        return [key for key in self.keys() if key[0] == type]
+
     def libraries(self, key: Key) -> list[str]:
         return list(self._kernels.get(key, ()))
 

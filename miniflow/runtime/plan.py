@@ -51,7 +51,7 @@ class Plan:
                 lifetimes[storage] = lifetimes.get(storage, (index,))[0], index
         for result in declaration.results:
             lifetimes.setdefault(result.storage, (0, 0))
-        plan_memory(lifetimes, frame, self.sizes)
+        self._plan_memory(lifetimes)
 
         fed = {storage.source for storage in lifetimes if storage.kind == "feed"} | self.sizes.feeds.keys()
         self.feeds = [Feed(v, declaration.tensor(v).storage, frame) for v in program.feeds if v in fed]
@@ -72,6 +72,9 @@ class Plan:
                 self.calls.append(self.backend.tape(list(steps), memoryview(frame.words)))
             else:
                 self.calls += [calls.get(step, step) for step in steps]
+
+    def _plan_memory(self, lifetimes: dict[Storage, tuple[int, int]]) -> None:
+        plan_memory(lifetimes, self.frame, self.sizes)
 
     def _bind(self, group: Group, check_bounds: bool) -> tuple[Bound, list[Storage]]:
         lowering = Lowering(group, self.backend, check_bounds, len(self.failures))
