@@ -40,8 +40,10 @@ class Context(context.Context[Tensor]):
         is_test: bool,
         recorder: Recorder,
         sparse: dict[Any, SparseRows],
+        check_bounds: bool,
     ) -> None:
         super().__init__(operation, inputs, outputs, device, is_test)
+        self.check_bounds = check_bounds  # for a kernel that compiles bodies by itself
         self._recorder = recorder
         self._sparse = sparse  # by storage
 
@@ -69,9 +71,19 @@ class Context(context.Context[Tensor]):
         """Make an output a view of another tensor of its size, at no cost."""
         self.outputs(slot)[0] = tensor.reshape(*self.output(slot).dims)
 
-    def call(self, function: Callable[..., Any], *arguments: Any, writes: Sequence[Tensor | None]) -> None:
-        """Run Python on every step. Tensors arrive as arrays, Dims as ints, and offsets on the host."""
-        self._recorder.call(function, *arguments, writes=writes)
+    def call(
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        writes: Sequence[Tensor | None],
+        harmless: bool = False,
+    ) -> None:
+        """Run Python on every step. Tensors arrive as arrays, Dims as ints, and offsets on the host.
+
+        Call it `harmless` if undefined inputs can only spoil its outputs: a GPU then runs on without
+        waiting to learn whether an earlier `require` failed.
+        """
+        self._recorder.call(function, *arguments, writes=writes, harmless=harmless)
 
     def sparse(self, tensor: Tensor) -> SparseRows | None:
         """The rows of a sparse input. A kernel that uses the tensor itself gets it dense instead."""

@@ -93,13 +93,19 @@ class Recorder:
         finally:
             launcher.reset(token)
 
-    def call(self, function: Callable[..., Any], *arguments: Any, writes: Sequence[Tensor | None]) -> None:
+    def call(
+        self,
+        function: Callable[..., Any],
+        *arguments: Any,
+        writes: Sequence[Tensor | None],
+        harmless: bool = False,
+    ) -> None:
         """Declare a call, unless all of its outputs are None."""
         read = [argument.storage for argument in arguments if isinstance(argument, Tensor)]
         written = [tensor.storage for tensor in writes if tensor]
         self._need(arguments)
         if written or not writes:
-            self.steps.append(Call(function, arguments, read, written, self.operation))
+            self.steps.append(Call(function, arguments, read, written, self.operation, harmless))
 
     def _need(self, items: Sequence[Any]) -> None:
         self.need(*dims_of(items))
@@ -181,7 +187,7 @@ class Recorder:
         keys, numbers = Tensor.new([rows], "int64"), Tensor.new([rows], "int64")
         order = (keys, numbers) if rows.ragged else (keys,)
         (sort_keys_and_sequences if rows.ragged else sort_keys)(ids.reshape(rows), height, *order)
-        self.call(methodcaller("sort"), keys, writes=[keys])
+        self.call(methodcaller("sort"), keys, writes=[keys], harmless=True)
         return order
 
     def _launch_elements(

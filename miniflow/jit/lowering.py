@@ -45,6 +45,8 @@ def next_run(keys: Shared, start: int) -> int:
 
 
 class Lowering:
+    sums_type = Sums
+
     def __init__(self, group: Group, backend: Backend, checked: bool, first_code: int) -> None:
         self.group = group
         self.backend = backend
@@ -52,7 +54,7 @@ class Lowering:
         self.b = self.symbols.builder
         self.b.real = group.launches[0].real
         self.chunks = backend.chunks(group)
-        self.sums = Sums(self.symbols, group, self.chunks)
+        self.sums = self.sums_type(self.symbols, group, self.chunks)
         self.by_sequence = group.items == "sequences"
         widest = max(
             (operand.tensor.width.size or 0 for operand in group.operands if operand.wide), default=1
@@ -130,7 +132,7 @@ class Lowering:
         with b.repeat(lambda: apply("lt", stop, last)):
             start = b.let(stop)
             self.sums.id = b.let(apply("shr", b.load(keys, start), 32))
-            b.assign(stop, self.call(_end_of_run, keys, start, last, self.sums.id))
+            b.assign(stop, self.call(end_of_run, keys, start, last, self.sums.id))
             ahead = apply("shr", b.load(keys, apply("min", stop + LOOKAHEAD, keys.size - 1)), 32)
             for target in (o.tensor for o in self.group.operands if o.role is language.Scatter):
                 b.prefetch(self.symbols.whole(target).row(ahead))
@@ -271,7 +273,7 @@ class Lowering:
 
 
 @helper
-def _end_of_run(keys: Shared, start: int, last: int, id: int) -> int:
+def end_of_run(keys: Shared, start: int, last: int, id: int) -> int:
     stop = start + 1
     while stop < last and keys[stop] >> 32 == id:
         stop += 1

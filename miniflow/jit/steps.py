@@ -149,6 +149,7 @@ class Call:
     reads: list[Storage]
     writes: list[Storage]
     operation: Operation | None
+    harmless: bool = False  # even on undefined inputs, so a GPU need not report failures first
 
 
 @dataclass(eq=False)

@@ -22,7 +22,7 @@ SUM_ROWS = 128  # rows in a block
 
 
 @dataclass
-class _Accumulator:
+class Accumulator:
     operand: Operand
     launch: Launch
     part: Span
@@ -37,7 +37,7 @@ class Sums:
         self.symbols, self.b = symbols, symbols.builder
         self.id: Expr  # the row that the current item scatters to
         self.parts: dict[Operand, Span] = {}  # as bodies see them
-        self._all: list[_Accumulator] = []
+        self.accumulators: list[Accumulator] = []
         for launch in group.launches:
             for operand in (operand for operand in launch.operands if operand.role.sums):
                 tensor = operand.tensor
@@ -45,11 +45,11 @@ class Sums:
                 memory = symbols.temporary([chunks, 3, size], tensor.dtype)
                 totals = replace(memory, width=symbols.width(size))
                 part = symbols.local(size, tensor.dtype) or totals.row(CHUNK * 3 + 2)
-                self._all.append(_Accumulator(operand, launch, part, totals))
+                self.accumulators.append(Accumulator(operand, launch, part, totals))
                 self.parts[operand] = symbols.shaped_like(part, tensor) if operand.role is Sum else part
 
     def start(self) -> None:
-        for sum in self._all:
+        for sum in self.accumulators:
             if sum.operand.role is Sum:
                 self._zero(sum.row(0), sum.row(1))
 
@@ -58,7 +58,7 @@ class Sums:
         self, launches: list[Launch], item: dict[object, Expr], rows: tuple[Expr, Expr, Expr] | None = None
     ) -> Iterator[None]:
         """Wrap one block. `rows` gives the item's start, the block's start and the item's end."""
-        active = [sum for sum in self._all if sum.launch in launches]
+        active = [sum for sum in self.accumulators if sum.launch in launches]
         for sum in active:
             self._zero(sum.part)
         yield
@@ -70,26 +70,30 @@ class Sums:
                     self._deliver(sum, item, *rows)
 
     def _deliver(
-        self, sum: _Accumulator, item: dict[object, Expr], start: Expr, first: Expr, stop: Expr
+        self, sum: Accumulator, item: dict[object, Expr], start: Expr, first: Expr, stop: Expr
     ) -> None:
-        b, whole = self.b, self.symbols.whole(sum.operand.tensor)
+        b = self.b
         with b.when(apply("gt", stop - start, SUM_ROWS)):
             with b.when(apply("eq", first, start)):
                 self._zero(sum.row(0), sum.row(1))
             self._add(sum, sum.part)
             self._copy(sum.row(0), sum.part)
         with b.when(apply("ge", first + SUM_ROWS, stop)):
-            if sum.operand.role is SeqSum:
-                self._copy(sum.part, whole.row(item[language.sequence]))
-                return
-            target = whole.row(self.id)
-            with b.lanes(0, target.width) as j:
-                b.store(target, j, b.load(target, j) + b.load(sum.part, j))
+            self.hand_over(sum, item[language.sequence] if sum.operand.role is SeqSum else self.id)
+
+    def hand_over(self, sum: Accumulator, row: Expr) -> None:
+        """Give an item's finished sum to its row of the tensor."""
+        b, target = self.b, self.symbols.whole(sum.operand.tensor).row(row)
+        if sum.operand.role is SeqSum:
+            self._copy(sum.part, target)
+            return
+        with b.lanes(0, target.width) as j:
+            b.store(target, j, b.load(target, j) + b.load(sum.part, j))
 
     def finish(self) -> None:
         """Add up the chunks' totals, in order."""
         b = self.b
-        for sum in (sum for sum in self._all if sum.operand.role is Sum):
+        for sum in (sum for sum in self.accumulators if sum.operand.role is Sum):
             with self.symbols.if_it_runs(sum.launch), b.lanes(0, sum.part.width) as j:
                 total = b.variable(b.load(sum.totals, j))
                 carry = b.variable(cast(0, total.dtype))
@@ -108,7 +112,7 @@ class Sums:
         with self.b.lanes(0, source.width) as j:
             self.b.store(target, j, self.b.load(source, j))
 
-    def _add(self, sum: _Accumulator, term: Span) -> None:
+    def _add(self, sum: Accumulator, term: Span) -> None:
         b, total, carry = self.b, sum.row(0), sum.row(1)
         with b.lanes(0, term.width) as j:
             new_total, new_carry = b.compensated(b.load(total, j), b.load(carry, j), b.load(term, j))

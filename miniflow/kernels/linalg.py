@@ -42,7 +42,7 @@ def gemm(
         a.size == 1 != b.size for a, b in zip(out.dims, dims, strict=False)
     )
     full = ctx.temporary(dims, out.dtype) if stretched else out
-    ctx.call(run, x, y, full, writes=[full])
+    ctx.call(run, x, y, full, writes=[full], harmless=True)
     if stretched:
         copy(full, out=out)
 

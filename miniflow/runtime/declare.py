@@ -29,11 +29,14 @@ def kernel_dtype(operation: Operation) -> str:
 class Declaration:
     """The steps that compute some fetches and a program's updates, in program order."""
 
-    def __init__(self, program: Program, fetches: list[Variable], frame: Frame, library: str) -> None:
+    def __init__(
+        self, program: Program, fetches: list[Variable], frame: Frame, library: str, check_bounds: bool
+    ) -> None:
         self.program, self.device, self.library = program, frame.device, library
         self.sizes: Sizes = Sizes(frame, self.tensor, lambda stage: self.steps.append(stage))
         self.recorder = Recorder(frame.device, self.sizes.need)
         self.steps: list[Any] = self.recorder.steps
+        self.check_bounds = check_bounds
         self.tensors: dict[Variable, Tensor] = {}
         self._sparse: dict[Storage, SparseRows] = {}
 
@@ -121,6 +124,7 @@ class Declaration:
                     self.program.for_test,
                     self.recorder,
                     self._sparse,
+                    self.check_bounds,
                 )
             )
         else:

@@ -41,6 +41,7 @@ class Executor:
         self.scope = Scope() if scope is None else scope
         self._options = library, fuse, check_bounds
         self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._make, self._run = self.device.entering(Plan), self.device.entering(Plan.run)
 
     def run(
         self,
@@ -68,12 +69,12 @@ class Executor:
                 or plan.registry_version != registry.version
             ):
                 plan = self._plan(program, fetch_list)
-            return plan.run(feed, scope)
+            return self._run(plan, feed, scope)
 
     def _plan(self, program: Program, fetch_list: Sequence[Variable | str]) -> Plan:
         if not isinstance(program, Program):
             raise WrongTypeError(f"expected a Program to run, but got a {type(program).__name__}")
-        plan = Plan(program, [*map(program.var, fetch_list)], self.device, *self._options)
+        plan = self._make(program, [*map(program.var, fetch_list)], self.device, *self._options)
         self._plans[program, *fetch_list] = plan
         if len(self._plans) > MAX_PLANS:
             del self._plans[next(iter(self._plans))]

@@ -12,7 +12,6 @@ from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import Variable
 from miniflow.jit.backend import Bound, backend_of
-from miniflow.jit.lowering import Lowering
 from miniflow.jit.steps import Call, Group, Storage, dims_of
 from miniflow.runtime.declare import Declaration
 from miniflow.runtime.feeds import Feed
@@ -35,12 +34,12 @@ class Plan:
         self.frame = frame = Frame(device)
         self.backend = backend_of(device)
         self.failures: list[tuple[Operation | None, str]] = [(None, "")]  # by the code that a kernel reports
-        declaration = Declaration(program, fetches, frame, library)
+        declaration = Declaration(program, fetches, frame, library, check_bounds)
         self.sizes = declaration.sizes
 
         self.steps: list[Any] = []  # bound kernels, calls and stages
         lifetimes: dict[Storage, tuple[int, int]] = {}
-        for index, step in enumerate(schedule(declaration, fuse)):
+        for index, step in enumerate(self.backend.arrange(schedule(declaration, fuse))):
             bound, storages = (
                 self._bind(step, check_bounds)
                 if isinstance(step, Group)
@@ -71,13 +70,17 @@ class Plan:
             if are_kernels:
                 self.calls.append(self.backend.tape(list(steps), memoryview(frame.words)))
             else:
-                self.calls += [calls.get(step, step) for step in steps]
+                for step in steps:
+                    if not (isinstance(step, Call) and step.harmless):
+                        self.calls += self.backend.wait()
+                    self.calls.append(calls.get(step, step))
+        self.calls += self.backend.wait()
 
     def _plan_memory(self, lifetimes: dict[Storage, tuple[int, int]]) -> None:
         plan_memory(lifetimes, self.frame, self.sizes)
 
     def _bind(self, group: Group, check_bounds: bool) -> tuple[Bound, list[Storage]]:
-        lowering = Lowering(group, self.backend, check_bounds, len(self.failures))
+        lowering = self.backend.lowering(group, self.backend, check_bounds, len(self.failures))
         try:
             kernel, sources = lowering.kernel(), lowering.symbols.sources
         except MiniflowError as error:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from miniflow.core.dims import ONE, Dim, as_dim
-from miniflow.jit.backend import Bound
+from miniflow.jit.backend import Backend, Bound
 from miniflow.jit.cpu import native, pool
 from miniflow.jit.cpu.maths import MATHS
+from miniflow.jit.lowering import Lowering
 from miniflow.jit.steps import WIDE, Group
 
 CHUNK_WORK = 32768  # elements that make a chunk worth another thread's while
@@ -20,7 +21,8 @@ def _chunks(rows: int, sequences: int, width: int, cost: int, least_rows: int) -
     return max(1, min(items * width * cost // CHUNK_WORK, items // least_rows, MAX_CHUNKS))
 
 
-class CpuBackend:
+class CpuBackend(Backend):
+    lowering = Lowering
     maths = MATHS
     sum_block = 2048
 

@@ -62,7 +62,7 @@ inlined = numba.njit(error_model="numpy", boundscheck=False, forceinline=True, n
 def help_out(pool: Any, worker: int) -> bool:
     """Run unclaimed chunks: this thread's own share first, so that its cache stays warm, then the others'."""
     threads, ran = pool[layout.THREADS], 0
-    for turn in range(threads):
+    for turn in range(threads if worker < threads else 0):
         seat = layout.SEATS + layout.SEAT * ((worker + turn) % threads)
         while load((pool, seat + layout.LEFT)) > 0:
             left = add((pool, seat + layout.LEFT, -1))

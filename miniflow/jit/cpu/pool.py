@@ -24,12 +24,16 @@ def _address(function: object) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
-def _wanted_threads() -> int:
+def _chosen_threads() -> int | None:
     for name in ("MINIFLOW_NUM_THREADS", "NUMBA_NUM_THREADS"):
         if value := os.environ.get(name):
             if not value.isdecimal() or not 1 <= int(value) <= 1024:
                 raise InvalidError(f"{name} must be a whole number from 1 to 1024, but is {value!r}")
             return int(value)
+    return None
+
+
+def _cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -56,12 +60,21 @@ def handle() -> int:
     """Where a tape finds the pool. The first call starts it."""
     with cache.compiling:
         if not _current.value:
-            _start(_wanted_threads())
+            _start(_chosen_threads() or _cores())
             os.register_at_fork(after_in_child=lambda: _start(threads()))
     return ctypes.addressof(_current)
 
 
+def _thread_count() -> ctypes.c_int64:
+    handle()
+    return ctypes.c_int64.from_address(_current.value + 8 * layout.THREADS)
+
+
 def threads() -> int:
-    if not _current.value:
-        handle()
-    return ctypes.c_int64.from_address(_current.value + 8 * layout.THREADS).value
+    return _thread_count().value
+
+
+def limit(most: int) -> None:
+    """Use at most this many threads from now on, unless the user has chosen a number."""
+    if not _chosen_threads():
+        _thread_count().value = max(1, min(threads(), most))
