@@ -26,6 +26,7 @@ class SparseRows:
     """A mostly zero tensor: the sum, over its parts (ids, values), of `values[i]` put at row `ids[i]`."""
 
     parts: tuple[tuple[Tensor, Tensor], ...]
+    distinct: bool = False  # one part, in which no id repeats
 
 
 class Context(context.Context[Tensor]):

@@ -87,7 +87,7 @@ def scaled_rows(ctx: jit.Context, rows: jit.SparseRows, factor: float | jit.Tens
     parts = [(ids, ctx.temporary(values.dims, values.dtype)) for ids, values in rows.parts]
     for (_, values), (_, scaled) in zip(rows.parts, parts, strict=True):
         multiply(values, factor, out=scaled)
-    return jit.SparseRows(tuple(parts))
+    return jit.SparseRows(tuple(parts), rows.distinct)
 
 
 @jit.kernel(ops.scale)

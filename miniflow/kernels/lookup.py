@@ -58,6 +58,8 @@ def gather_grad(ctx: jit.Context) -> None:
 
 def merged(ctx: jit.Context, rows: jit.SparseRows, table: jit.Tensor) -> tuple[jit.Tensor, jit.Tensor]:
     """The distinct ids of a sparse gradient, and the sum of each one's rows."""
+    if rows.distinct:
+        return rows.parts[0]
     xp = ctx.xp
     ids = [ids for ids, _ in rows.parts]
     slots = [ctx.temporary([values.rows], "int64") for _, values in rows.parts]
