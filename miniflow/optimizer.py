@@ -1,8 +1,8 @@
 """Optimizers: each appends backward, then one update op for each parameter."""
 
-import math
 from collections.abc import Sequence
-from numbers import Real
+from dataclasses import KW_ONLY, dataclass, field
+from typing import ClassVar
 
 from miniflow.backward import append_backward
 from miniflow.core.errors import InvalidError
@@ -10,21 +10,58 @@ from miniflow.core.leaves import parameter
 from miniflow.core.program import current_program
 from miniflow.core.variable import Parameter, Variable
 from miniflow.ops import optimizers as ops
-from miniflow.ops.basic import fill_constant
+from miniflow.ops.activations import sqrt
+from miniflow.ops.axes import cast
+from miniflow.ops.basic import add_n, fill_constant
+from miniflow.ops.clipping import clip_by_global_norm, merge_rows, squared_l2_norm
+from miniflow.schedules import (
+    Schedule,
+    check_rates,
+    cosine_decay,
+    exponential_decay,
+    linear_decay,
+    piecewise_decay,
+    warmup,
+)
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Momentum",
+    "Optimizer",
+    "cosine_decay",
+    "exponential_decay",
+    "linear_decay",
+    "piecewise_decay",
+    "warmup",
+]
 
 Pairs = list[tuple[Variable, Variable]]
 
 
+@dataclass(eq=False)
 class Optimizer:
-    """`learning_rate` is a number, or a variable of one element."""
+    """What all optimizers share. A subclass gives `update`.
 
-    def __init__(self, learning_rate: float | Variable) -> None:
-        valid = isinstance(learning_rate, Real) and 0 <= float(learning_rate) < math.inf
-        if not valid and not isinstance(learning_rate, Variable):
-            raise InvalidError(
-                f"the learning rate must be a number from 0 up or a variable, not {learning_rate!r}"
-            )
-        self.learning_rate = learning_rate
+    `learning_rate` is a number, a variable of one element, or a schedule. `clip_norm` limits the norm of
+    all gradients together, and then `weight_decay` times each parameter is added to its gradient. With
+    `lazy`, the rows that a sparse gradient lacks are left alone, moments included.
+    """
+
+    learning_rate: float | Variable | Schedule
+    _: KW_ONLY
+    weight_decay: float = 0.0
+    clip_norm: float | None = None
+    lazy: bool = False
+    # To fetch, once the updates are appended: the step's rate, and with `clip_norm` the norm before clipping.
+    rate: Variable = field(init=False, repr=False)
+    grad_norm: Variable = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.learning_rate, Variable) or callable(self.learning_rate)):
+            check_rates(self.learning_rate)
 
     def minimize(self, loss: Variable, parameters: Sequence[Variable | str] | None = None) -> Pairs:
         """Make every run of the loss's program a training step. Returns (parameter, gradient) pairs."""
@@ -37,16 +74,34 @@ class Optimizer:
         """Append the updates for these (parameter, gradient) pairs."""
         if not pairs:
             raise InvalidError("there is nothing to train: the loss depends on no trainable parameter")
-        with current_program(*pairs[0]).building("optimize"):
-            for param, grad in pairs:
-                if not isinstance(param, Parameter):
-                    raise InvalidError(f"only parameters can be trained, but got {param!r}")
-                rate = self.learning_rate
-                self.update(
-                    param,
-                    grad,
-                    rate if isinstance(rate, Variable) else fill_constant((1,), rate, param.dtype),
-                )
+        params, grads = zip(*pairs, strict=True)
+        for param in params:
+            if not isinstance(param, Parameter):
+                raise InvalidError(f"only parameters can be trained, but got {param!r}")
+        with current_program(*params).building("optimize"):
+            self.rate = self._rate(params[0])
+            rates = {dtype: cast(self.rate, dtype) for dtype in sorted({param.dtype for param in params})}
+            for param, grad in zip(params, self._clipped(grads), strict=True):
+                self.update(param, grad, rates[param.dtype])
+
+    def _rate(self, first: Variable) -> Variable:
+        """A schedule's counter is kept with the first parameter, so it is shared and restored as that is."""
+        given = self.learning_rate
+        if callable(given):
+            step = parameter(f"{first.name}@step", [], "int64")
+            ops.increment(step)
+            given = given(cast(step, "float64"))
+        if isinstance(given, Variable):
+            return given
+        check_rates(given)
+        return fill_constant((), float(given), "float64")
+
+    def _clipped(self, grads: Sequence[Variable]) -> Sequence[Variable]:
+        if self.clip_norm is None:
+            return grads
+        grads = [merge_rows(grad) for grad in grads]
+        self.grad_norm = sqrt(add_n([squared_l2_norm(grad) for grad in grads]))
+        return [clip_by_global_norm(grad, self.grad_norm, self.clip_norm) for grad in grads]
 
     def update(self, param: Variable, grad: Variable, rate: Variable) -> None:
         raise NotImplementedError
@@ -55,39 +110,74 @@ class Optimizer:
         self, param: Variable, name: str, init: float = 0.0, shape: Sequence[int] | None = None
     ) -> Variable:
         """A value that this kind of optimizer keeps for a parameter, as `<parameter>@<name>`."""
-        return parameter(f"{param.name}@{name}", shape or param.shape, param.dtype, init, trainable=False)
+        sizes = param.shape if shape is None else shape
+        return parameter(f"{param.name}@{name}", sizes, param.dtype, init, trainable=False)
 
 
 class SGD(Optimizer):
+    """Plain gradient descent."""
+
     def update(self, param: Variable, grad: Variable, rate: Variable) -> None:
-        ops.sgd(param, grad, rate)
+        ops.sgd(param, grad, rate, self.weight_decay, self.lazy)
 
 
+@dataclass(eq=False)
+class Momentum(Optimizer):
+    """Gradient descent along a decaying sum of the gradients."""
+
+    momentum: float = 0.9
+    use_nesterov: bool = False
+
+    def update(self, param: Variable, grad: Variable, rate: Variable) -> None:
+        velocity = self.state(param, "velocity")
+        ops.momentum(
+            param, grad, rate, velocity, self.momentum, self.use_nesterov, self.weight_decay, self.lazy
+        )
+
+
+@dataclass(eq=False)
 class Adagrad(Optimizer):
-    def __init__(self, learning_rate: float | Variable, epsilon: float = 1e-6) -> None:
-        super().__init__(learning_rate)
-        self.epsilon = epsilon
+    """Divides each element's step by the root of the sum of its squared gradients."""
+
+    epsilon: float = 1e-6
 
     def update(self, param: Variable, grad: Variable, rate: Variable) -> None:
-        ops.adagrad(param, grad, rate, self.state(param, "moment"), self.epsilon)
+        ops.adagrad(
+            param, grad, rate, self.state(param, "moment"), self.epsilon, self.weight_decay, self.lazy
+        )
 
 
+@dataclass(eq=False)
 class Adam(Optimizer):
-    def __init__(
-        self,
-        learning_rate: float | Variable = 0.001,
-        beta1: float = 0.9,
-        beta2: float = 0.999,
-        epsilon: float = 1e-8,
-        lazy: bool = False,
-    ) -> None:
-        super().__init__(learning_rate)
-        self.beta1, self.beta2, self.epsilon, self.lazy = beta1, beta2, epsilon, lazy
+    """Steps along the gradients' running mean, divided by the root of their squares' running mean."""
+
+    learning_rate: float | Variable | Schedule = 0.001
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-8
+    decoupled: ClassVar[bool] = False
 
     def update(self, param: Variable, grad: Variable, rate: Variable) -> None:
-        moments = self.state(param, "moment1"), self.state(param, "moment2")
-        powers = (
+        ops.adam(
+            param,
+            grad,
+            rate,
+            self.state(param, "moment1"),
+            self.state(param, "moment2"),
             self.state(param, "beta1_pow", self.beta1, [1]),
             self.state(param, "beta2_pow", self.beta2, [1]),
+            self.beta1,
+            self.beta2,
+            self.epsilon,
+            self.weight_decay,
+            self.decoupled,
+            self.lazy,
         )
-        ops.adam(param, grad, rate, *moments, *powers, self.beta1, self.beta2, self.epsilon, lazy=self.lazy)
+
+
+@dataclass(eq=False)
+class AdamW(Adam):
+    """Adam whose weight decay shrinks the parameter itself, and so stays out of the moments."""
+
+    weight_decay: float = field(default=0.01, kw_only=True)
+    decoupled: ClassVar[bool] = True

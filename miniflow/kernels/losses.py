@@ -1,8 +1,10 @@
 """Kernels for losses."""
 
-from math import exp, log1p
+from math import exp, inf, log, log1p
 
 from miniflow import jit
+from miniflow.jit import In, Out, lanes, require
+from miniflow.kernels.axes import rows_along
 from miniflow.ops import losses as ops
 
 
@@ -41,3 +43,157 @@ def rank_loss(ctx: jit.Context) -> None:
 def rank_loss_grad(ctx: jit.Context) -> None:
     slots = "Label", "Left", "Right"
     pair_loss_grad(*map(ctx.input, slots), ctx.grad("Out"), out=[ctx.grad(slot) for slot in slots])
+
+
+@jit.per_element
+def hinge(label: float, x1: float, x2: float, margin: float) -> tuple[float, float]:
+    excess = margin - label * (x1 - x2)
+    return 0.0 if excess <= 0.0 else excess, 1.0 if excess > 0.0 else 0.0
+
+
+@jit.per_element
+def hinge_grad(label: float, x1: float, x2: float, activated: float, d_out: float) -> tuple[float, ...]:
+    d_x2 = d_out * label if activated else 0.0
+    return d_out * (x2 - x1) if activated else 0.0, -d_x2, d_x2
+
+
+@jit.kernel(ops.margin_rank_loss)
+def margin_rank_loss(ctx: jit.Context) -> None:
+    outputs = ctx.output("Out"), ctx.output("Activated")
+    hinge(ctx.input("Label"), ctx.input("X1"), ctx.input("X2"), ctx.attr("margin"), out=outputs)
+
+
+@jit.kernel(ops.margin_rank_loss.grad)
+def margin_rank_loss_grad(ctx: jit.Context) -> None:
+    slots = "Label", "X1", "X2"
+    hinge_grad(*map(ctx.input, slots), ctx.input("Activated"), ctx.grad("Out"), out=[*map(ctx.grad, slots)])
+
+
+@jit.per_element
+def is_counted(label: float, ignore_index: int) -> bool:
+    return label != ignore_index
+
+
+@jit.per_element
+def binary_loss(x: float, label: float, count: int | None, ignore_index: int) -> float:
+    loss = logistic_loss(x, label)
+    return 0.0 if label == ignore_index else loss if count is None else loss / count
+
+
+@jit.per_element
+def binary_loss_grad(
+    x: float, label: float, count: int | None, ignore_index: int, d_out: float
+) -> tuple[float, float]:
+    d_loss, counted = d_out if count is None else d_out / count, label != ignore_index
+    return d_loss * logistic_loss_slope(x, label) if counted else 0.0, -d_loss * x if counted else 0.0
+
+
+def _binary_inputs(ctx: jit.Context) -> tuple[jit.Tensor, jit.Tensor, jit.Tensor | None, int]:
+    label, ignore_index = ctx.input("Label"), ctx.attr("ignore_index")
+    count = ctx.temporary([], "int64") if ctx.attr("normalize") else None
+    is_counted(label, ignore_index, out=count)
+    return ctx.input("X"), label, count, ignore_index
+
+
+@jit.kernel(ops.sigmoid_cross_entropy_with_logits)
+def sigmoid_cross_entropy(ctx: jit.Context) -> None:
+    binary_loss(*_binary_inputs(ctx), out=ctx.output("Out"))
+
+
+@jit.kernel(ops.sigmoid_cross_entropy_with_logits.grad)
+def sigmoid_cross_entropy_grad(ctx: jit.Context) -> None:
+    binary_loss_grad(*_binary_inputs(ctx), ctx.grad("Out"), out=(ctx.grad("X"), ctx.grad("Label")))
+
+
+@jit.helper
+def normalizer(x: In, softmax: Out) -> tuple[float, float]:
+    """Write the softmax of a row. Returns two numbers that, taken from a logit in turn, leave its log."""
+    top = -inf
+    for j in lanes(len(x)):
+        top = max(top, x[j])
+    shift, total = 0.0 if top == -inf else top, 0.0
+    for j in lanes(len(x)):
+        softmax[j] = weight = exp(x[j] - shift)
+        total += weight
+    divisor = 1.0 if total == 0.0 else total
+    factor = 1.0 / divisor
+    for j in lanes(len(x)):
+        softmax[j] *= factor
+    return shift, log(divisor)
+
+
+@jit.per_row
+def cross_entropy(x: In, label: In, softmax: Out, loss: Out, soft_label: bool, ignore_index: int) -> None:
+    shift, log_total = normalizer(x, softmax)
+    total = 0.0
+    if soft_label:
+        for j in lanes(len(x)):
+            total += 0.0 if label[j] == 0.0 else label[j] * (shift - x[j] + log_total)
+    elif label[0] != ignore_index:
+        total = shift - x[checked_label(label[0], len(x))] + log_total
+    loss[0] = total
+
+
+@jit.helper
+def checked_label(label: int, classes: int) -> int:
+    require(0 <= label < classes, "label {} is not one of {} classes, counted from 0", label, classes)
+    return label
+
+
+@jit.per_row
+def logits_grad(softmax: In, label: In, d_loss: In, d_x: Out, soft_label: bool, ignore_index: int) -> None:
+    weight = d_loss[0]
+    if soft_label:
+        mass = 0.0
+        for j in lanes(len(d_x)):
+            mass += label[j]
+        for j in lanes(len(d_x)):
+            d_x[j] = weight * (softmax[j] * mass - label[j])
+    else:
+        chosen = label[0]
+        for j in lanes(len(d_x)):
+            d_x[j] = 0.0 if chosen == ignore_index else weight * (softmax[j] - (1.0 if j == chosen else 0.0))
+
+
+@jit.per_row
+def soft_label_grad(x: In, d_loss: In, d_label: Out) -> None:
+    shift, log_total = normalizer(x, None)
+    for j in lanes(len(x)):
+        d_label[j] = d_loss[0] * (shift - x[j] + log_total)
+
+
+def _with_class_axis(tensor: jit.Tensor, logits: jit.Tensor, axis: int) -> jit.Tensor:
+    """A tensor of labels or losses, with a size of 1 where the logits have their classes."""
+    axis %= len(logits.dims)
+    return tensor.reshape(*logits.dims[:axis], 1, *logits.dims[axis + 1 :])
+
+
+@jit.kernel(ops.softmax_with_cross_entropy)
+def softmax_with_cross_entropy(ctx: jit.Context) -> None:
+    logits, label, axis, soft_label = (
+        ctx.input("Logits"),
+        ctx.input("Label"),
+        ctx.attr("axis"),
+        ctx.attr("soft_label"),
+    )
+    reads = logits, label if soft_label else _with_class_axis(label, logits, axis)
+    writes = ctx.output("Softmax"), _with_class_axis(ctx.output("Loss"), logits, axis)
+    with rows_along(ctx, [axis], reads, writes) as matrices:
+        cross_entropy(*matrices, soft_label, ctx.attr("ignore_index"))
+
+
+@jit.kernel(ops.softmax_with_cross_entropy.grad)
+def softmax_with_cross_entropy_grad(ctx: jit.Context) -> None:
+    softmax, label, axis, soft_label = (
+        ctx.input("Softmax"),
+        ctx.input("Label"),
+        ctx.attr("axis"),
+        ctx.attr("soft_label"),
+    )
+    label = label if soft_label else _with_class_axis(label, softmax, axis)
+    d_loss = _with_class_axis(ctx.grad("Loss"), softmax, axis)
+    with rows_along(ctx, [axis], [softmax, label, d_loss], [ctx.grad("Logits")]) as matrices:
+        logits_grad(*matrices, soft_label, ctx.attr("ignore_index"))
+    if ctx.grad("Label"):
+        with rows_along(ctx, [axis], [ctx.input("Logits"), d_loss], [ctx.grad("Label")]) as matrices:
+            soft_label_grad(*matrices)

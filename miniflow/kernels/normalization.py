@@ -5,7 +5,25 @@ from math import inf, sqrt
 from miniflow import jit
 from miniflow.jit import In, Out, Shared, finfo, lanes
 from miniflow.jit.launching import copy
+from miniflow.kernels import sequence
+from miniflow.kernels.axes import rows_along
 from miniflow.ops import normalization as ops
+
+softmax_row, softmax_row_grad = jit.per_row(sequence.softmax), jit.per_row(sequence.softmax_grad)
+
+
+@jit.kernel(ops.softmax)
+def softmax(ctx: jit.Context) -> None:
+    with rows_along(ctx, [ctx.attr("axis")], [ctx.input("X")], [ctx.output("Out")]) as matrices:
+        softmax_row(*matrices)
+
+
+@jit.kernel(ops.softmax.grad)
+def softmax_grad(ctx: jit.Context) -> None:
+    with rows_along(
+        ctx, [ctx.attr("axis")], [ctx.input("Out"), ctx.grad("Out")], [ctx.grad("X")]
+    ) as matrices:
+        softmax_row_grad(*matrices)
 
 
 @jit.helper

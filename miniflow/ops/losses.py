@@ -1,8 +1,19 @@
 """Losses."""
 
+from typing import Annotated
+
+from pydantic import Field
+
+from miniflow.core.dims import ONE, agree
+from miniflow.core.dtypes import FLOATS
+from miniflow.core.errors import InvalidError, WrongTypeError
+from miniflow.core.grad import GradContext, Grads
+from miniflow.core.inference import side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import same_dtype, same_shape, twin
+from miniflow.ops.checks import axis_of, integers, same_dtype, same_shape, twin
+
+LabelValue = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 
 
 @op
@@ -16,3 +27,75 @@ def rank_loss(label: Variable, left: Variable, right: Variable) -> Variable:
 
 
 rank_loss.grad_maker(twin("Label", "Left", "Right"))
+
+
+@op
+def margin_rank_loss(
+    label: Variable, x1: Variable, x2: Variable, margin: Annotated[float, Field(allow_inf_nan=False)] = 0.0
+) -> Variable:
+    """`max(0, margin - Label * (X1 - X2))`. Label is 1 where X1 should rank higher, and -1 where X2 should.
+
+    Also outputs Activated, which is 1 where the loss is above 0 and else 0.
+    """
+    same_dtype(label, x1, x2)
+    dims = same_shape(x1, x2, label)
+    side_outputs(Activated=x1.like(dims))
+    return x1.like(dims)
+
+
+margin_rank_loss.grad_maker(twin("Label", "X1", "X2", "Activated"))
+
+
+@op
+def sigmoid_cross_entropy_with_logits(
+    x: Variable, label: Variable, ignore_index: LabelValue = -100, normalize: bool = False
+) -> Variable:
+    """`log(1 + exp(X)) - X * Label` for each element, and 0 where Label is `ignore_index`.
+
+    `normalize` divides by the number of elements that are not ignored.
+    """
+    same_dtype(x, label)
+    return x.like(same_shape(x, label))
+
+
+sigmoid_cross_entropy_with_logits.grad_maker(twin("X", "Label"))
+
+
+@op(outputs=["Loss"])
+def softmax_with_cross_entropy(
+    logits: Variable,
+    label: Variable,
+    soft_label: bool = False,
+    ignore_index: LabelValue = -100,
+    axis: int = -1,
+) -> Variable:
+    """`-log(softmax(Logits))` at each label. Also outputs Softmax, through which no gradient flows.
+
+    Label holds class numbers, in the shape of Logits with a size of 1 at `axis` or without that axis, and
+    the loss has its shape. A label of `ignore_index` has no loss. With `soft_label`, Label holds a weight
+    for every logit instead, and the loss has a size of 1 at `axis`.
+    """
+    same_dtype(logits)
+    axis = axis_of(logits, axis)
+    dims = [*logits.dims[:axis], ONE, *logits.dims[axis + 1 :]]
+    if soft_label:
+        same_dtype(logits, label)
+        dims = [ONE if index == axis else dim for index, dim in enumerate(same_shape(logits, label))]
+    elif label.dtype in FLOATS:
+        raise WrongTypeError(f"expected integer labels, but got {label!r}; for weights pass soft_label=True")
+    else:
+        integers(label)
+        if len(label.dims) < len(dims):
+            del dims[axis]
+        pairs = list(zip(dims, label.dims, strict=False))
+        if len(dims) != len(label.dims) or any(len({a.size, b.size} - {None}) > 1 for a, b in pairs):
+            raise InvalidError(f"expected one label for each distribution in {logits!r}, but got {label!r}")
+        dims = [agree(*pair) for pair in pairs]
+    side_outputs(Softmax=logits.like())
+    return logits.like(dims)
+
+
+@softmax_with_cross_entropy.grad_maker
+def _(g: GradContext) -> Grads:
+    reads = ["Softmax", "Label", "Logits"] if g.wants("Label") else ["Softmax", "Label"]
+    return g.grad_op(wrt=g.wanted, reads=reads)

@@ -8,6 +8,17 @@ from miniflow.ops.checks import axis_of, rank, same_dtype, twin
 from miniflow.ops.optimizers import Epsilon
 
 
+@op
+def softmax(x: Variable, axis: int = -1) -> Variable:
+    """`exp(X) / sum(exp(X))` along an axis. Where all of it is -inf, the result is zeros."""
+    same_dtype(x)
+    axis_of(x, axis)
+    return x.like()
+
+
+softmax.grad_maker(twin("Out"))
+
+
 @op(outputs=["Y"])
 def layer_norm(
     x: Variable,

@@ -1,0 +1,152 @@
+"""Kernels that move or convert elements, and the means for other kernels to work along any axis."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from miniflow import jit
+from miniflow.core.dims import ONE, Dim, product
+from miniflow.core.dtypes import DTYPES, INTS, Array
+from miniflow.jit import In, Out, Shared, lanes, row
+from miniflow.jit.launching import copy
+from miniflow.kernels.basic import view
+from miniflow.ops import axes as ops
+
+jit.kernel(ops.stop_gradient, DTYPES)(view)
+
+
+@jit.per_element
+def to_integer(x: float, low: int, high: int) -> int:
+    return min(max(int(x), low), high)
+
+
+@jit.kernel(ops.cast, DTYPES)
+def cast(ctx: jit.Context) -> None:
+    x, out = ctx.input("X"), ctx.output("Out")
+    if x.dtype == out.dtype:
+        ctx.alias("Out", x)
+    elif out.dtype in INTS:
+        to_integer(x, np.iinfo(out.dtype).min, np.iinfo(out.dtype).max, out=out)
+    else:
+        copy(x, out=out)
+
+
+@jit.per_row
+def swap_axes(x: Shared, out: Out, first: int, second: int, inner: int | None) -> None:
+    """From [outer, first, second, inner] to [outer, second, first, inner]. A row is the last two."""
+    start = row() // second * first * second + row() % second
+    if inner is None:
+        for i in lanes(len(out)):
+            out[i] = x[start + i * second]
+    else:
+        for i in range(first):
+            for j in lanes(inner):
+                out[i * inner + j] = x[(start + i * second) * inner + j]
+
+
+def _swaps(dims: Sequence[Dim], perm: Sequence[int]) -> Iterator[list[Dim]]:
+    """A transpose as swaps of neighbouring runs of axes. Most take one, and moving a size of 1 takes none."""
+    order = list(range(len(perm)))
+    for place in range(len(perm)):
+        start = order.index(perm[place])
+        pairs = zip(order[start:], perm[place:], strict=False)
+        stop = start + len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])
+        runs = order[:place], order[place:start], order[start:stop], order[stop:]
+        order = runs[0] + runs[2] + runs[1] + runs[3]
+        sizes = [product(dims[axis].dense for axis in run) for run in runs]
+        if ONE not in sizes[1:3]:
+            yield sizes
+
+
+def permute(
+    ctx: jit.Context, x: jit.Tensor, perm: Sequence[int], out: jit.Tensor | None = None
+) -> jit.Tensor:
+    """A transpose of `x`: in `out` if that is given, else in a temporary or in `x` itself."""
+    dims, swaps = [x.dims[axis] for axis in perm], list(_swaps(x.dims, perm))
+    for number, (outer, first, second, inner) in enumerate(swaps, 1):
+        swapped = out if out and number == len(swaps) else ctx.temporary(dims, x.dtype)
+        matrix = swapped.reshape(product([outer, second]), product([first, inner]))
+        swap_axes(x, matrix, first, second, None if inner is ONE else inner)
+        x = swapped
+    if out and not swaps:
+        copy(x.reshape(*out.dims), out=out)
+    return out or x.reshape(*dims)
+
+
+@contextmanager
+def rows_along(
+    ctx: jit.Context, axes: Sequence[int], reads: Sequence[Any], writes: Sequence[Any]
+) -> Iterator[list[Any]]:
+    """Tensors of one rank as matrices whose rows run along `axes`; None stays None."""
+    dims = next(tensor for tensor in reads if tensor).dims
+    axes = [axis % len(dims) for axis in axes]
+    kept = [axis for axis in range(len(dims)) if axis not in axes]
+    perm, rows = kept + axes, product(dims[axis] for axis in kept)
+    moves = perm != sorted(perm)
+    given = [tensor and permute(ctx, tensor, perm) for tensor in reads]
+    made = [t and (ctx.temporary([t.dims[axis] for axis in perm], t.dtype) if moves else t) for t in writes]
+    yield [tensor and tensor.reshape(rows, product(tensor.dims[len(kept) :])) for tensor in given + made]
+    for result, output in zip(made, writes, strict=True):
+        if result is not output:
+            permute(ctx, result, np.argsort(perm).tolist(), output)
+
+
+@jit.kernel(ops.transpose, DTYPES)
+def transpose(ctx: jit.Context) -> None:
+    x = ctx.input("X")
+    ctx.alias("Out", permute(ctx, x, [axis % len(x.dims) for axis in ctx.attr("perm")]))
+
+
+@jit.per_row
+def take_columns(x: In, out: Out, start: int) -> None:
+    for j in lanes(len(out)):
+        out[j] = x[start + j]
+
+
+@jit.per_row
+def place_columns(x: In, out: Out, start: int) -> None:
+    for j in lanes(start):
+        out[j] = 0.0
+    for j in lanes(len(x)):
+        out[start + j] = x[j]
+    for j in lanes(start + len(x), len(out)):
+        out[j] = 0.0
+
+
+def _take_rows(x: Array, out: Array, start: int) -> None:
+    out[...] = x[start : start + len(out)]
+
+
+def _place_rows(x: Array, out: Array, start: int) -> None:
+    out[:start], out[start : start + len(x)], out[start + len(x) :] = 0, x, 0
+
+
+def _resize(ctx: jit.Context, x: jit.Tensor, slot: str, cuts: bool) -> None:
+    """Cut `x` down to an output's shape, or pad it out, one axis at a time."""
+    wanted = ctx.output(slot).dims
+    for axis, start in zip(ctx.attr("axes"), ctx.attr("starts"), strict=True):
+        axis %= len(wanted)
+        out = ctx.temporary([*x.dims[:axis], wanted[axis], *x.dims[axis + 1 :]], x.dtype)
+        first = Dim.computed(
+            lambda size, start=start: range(size)[start:].start, (x if cuts else out).dims[axis]
+        )
+        if axis:
+            body = take_columns if cuts else place_columns
+            body(x.as_rows(axis), out.as_rows(axis), product([first, *x.dims[axis + 1 :]]))
+        else:
+            ctx.call(_take_rows if cuts else _place_rows, x, out, first, writes=[out])
+        x = out
+    ctx.alias(slot, x)
+
+
+@jit.kernel(ops.slice, DTYPES)
+def slice_(ctx: jit.Context) -> None:
+    _resize(ctx, ctx.input("Input"), "Out", cuts=True)
+
+
+@jit.kernel(ops.slice.grad)
+def slice_grad(ctx: jit.Context) -> None:
+    _resize(ctx, ctx.grad("Out"), "Input@GRAD", cuts=False)

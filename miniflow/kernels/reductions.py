@@ -1,0 +1,169 @@
+"""Kernels for reductions. An axis with more axes after it is reduced as sequences of one length."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from math import isnan
+
+import numpy as np
+
+from miniflow import jit
+from miniflow.core.dims import ONE, Dim, product
+from miniflow.core.dtypes import NUMBERS
+from miniflow.jit import In, Out, SeqIn, SeqSum, lanes
+from miniflow.jit.launching import copy
+from miniflow.kernels.axes import rows_along
+from miniflow.kernels.elementwise import divide
+from miniflow.kernels.sequence import pool_grad, pool_max
+from miniflow.ops import reductions as ops
+
+
+def _axes(ctx: jit.Context, x: jit.Tensor) -> list[int]:
+    dim = ctx.attr("axis" if ctx.operation.op is ops.argmax else "dim")
+    return sorted(axis % len(x.dims) for axis in ops.listed_axes(dim, len(x.dims)))
+
+
+def _runs(axes: Sequence[int]) -> list[range]:
+    """Sorted axes as runs of neighbours."""
+    runs = ([axis for _, axis in run] for _, run in groupby(enumerate(axes), lambda pair: pair[1] - pair[0]))
+    return [range(run[0], run[-1] + 1) for run in runs]
+
+
+def _ones_at(dims: Sequence[Dim], axes: Sequence[int]) -> list[Dim]:
+    return [ONE if axis in axes else dim for axis, dim in enumerate(dims)]
+
+
+def _even_offsets(count: int, length: int) -> np.ndarray:
+    return np.arange(count + 1) * length
+
+
+def _as_sequences(x: jit.Tensor, run: range, *reduced: jit.Tensor) -> list[jit.Tensor]:
+    """`x` as sequences along a run of its axes, then tensors with a row for each sequence."""
+    parts = x.dims[: run.start], x.dims[run.start : run.stop], x.dims[run.stop :]
+    count, length, width = (product(dims).dense for dims in parts)
+    rows = Dim.computed(_even_offsets, count, length, parent=count)
+    return [x.reshape(rows, width), *(tensor.reshape(count, width) for tensor in reduced)]
+
+
+def _is_inside(x: jit.Tensor, run: range) -> bool:
+    """Whether broadcasting cannot put this run of axes in terms of rows and columns."""
+    return ONE not in (product(x.dims[: run.start]), product(x.dims[run.stop :]))
+
+
+@jit.per_row
+def sum_rows(x: In, out: SeqSum) -> None:
+    for j in lanes(len(x)):
+        out[j] += x[j]
+
+
+@jit.per_row
+def repeat_rows(out: Out, x: SeqIn) -> None:
+    for j in lanes(len(x)):
+        out[j] = x[j]
+
+
+def summed(ctx: jit.Context, x: jit.Tensor) -> jit.Tensor:
+    for run in reversed(_runs(_axes(ctx, x))):
+        total = ctx.temporary(_ones_at(x.dims, run), x.dtype)
+        if _is_inside(x, run):
+            sum_rows(*_as_sequences(x, run, total))
+        else:
+            copy(x, out=total)
+        x = total
+    return x
+
+
+def spread(ctx: jit.Context, d_out: jit.Tensor) -> None:
+    """Repeat the gradient of a sum along the summed axes."""
+    dims, axes = ctx.grad("X").dims, _axes(ctx, ctx.grad("X"))
+    gradient = d_out.reshape(*_ones_at(dims, axes))
+    for run in _runs(axes):
+        wider = ctx.temporary([*dims[: run.stop], *gradient.dims[run.stop :]], d_out.dtype)
+        if _is_inside(wider, run):
+            repeat_rows(*_as_sequences(wider, run, gradient))
+        else:
+            copy(gradient, out=wider)
+        gradient = wider
+    ctx.alias("X@GRAD", gradient)
+
+
+def _per_term(ctx: jit.Context, total: jit.Tensor, x: jit.Tensor) -> jit.Tensor:
+    quotient = ctx.temporary(total.dims, total.dtype)
+    divide(total, product(x.dims[axis] for axis in _axes(ctx, x)), out=quotient)
+    return quotient
+
+
+@jit.kernel(ops.reduce_sum, NUMBERS)
+def reduce_sum(ctx: jit.Context) -> None:
+    ctx.alias("Out", summed(ctx, ctx.input("X")))
+
+
+@jit.kernel(ops.reduce_sum.grad)
+def reduce_sum_grad(ctx: jit.Context) -> None:
+    spread(ctx, ctx.grad("Out"))
+
+
+@jit.kernel(ops.reduce_mean)
+def reduce_mean(ctx: jit.Context) -> None:
+    ctx.alias("Out", _per_term(ctx, summed(ctx, ctx.input("X")), ctx.input("X")))
+
+
+@jit.kernel(ops.reduce_mean.grad)
+def reduce_mean_grad(ctx: jit.Context) -> None:
+    spread(ctx, _per_term(ctx, ctx.grad("Out"), ctx.grad("X")))
+
+
+@jit.per_row
+def row_max(x: In, out: Out, index: Out) -> None:
+    top, first = x[0], len(x)
+    for j in lanes(len(x)):
+        top = max(top, x[j])
+    for j in lanes(len(x)):
+        first = min(first, j if x[j] == top or isnan(x[j]) else len(x))
+    out[0], index[0] = top, first
+
+
+@jit.per_row
+def row_max_grad(d_out: In, index: In, d_x: Out) -> None:
+    gradient, chosen = d_out[0], index[0]
+    for j in lanes(len(d_x)):
+        d_x[j] = gradient if j == chosen else 0.0
+
+
+def _columns_run(x: jit.Tensor, axes: Sequence[int]) -> range | None:
+    """The axes as one run, if they are one and have columns after them."""
+    runs = _runs(axes)
+    return runs[0] if len(runs) == 1 and product(x.dims[runs[0].stop :]) is not ONE else None
+
+
+def find_max(ctx: jit.Context, out: jit.Tensor, index: jit.Tensor) -> None:
+    x = ctx.input("X")
+    axes = _axes(ctx, x)
+    if run := _columns_run(x, axes):
+        pool_max(*_as_sequences(x, run, out, index), 0.0)
+    else:
+        dims = _ones_at(x.dims, axes)
+        with rows_along(ctx, axes, [x], [out.reshape(*dims), index.reshape(*dims)]) as matrices:
+            row_max(*matrices)
+
+
+@jit.kernel(ops.reduce_max)
+def reduce_max(ctx: jit.Context) -> None:
+    find_max(ctx, ctx.output("Out"), ctx.output("MaxIndex"))
+
+
+@jit.kernel(ops.argmax)
+def argmax(ctx: jit.Context) -> None:
+    find_max(ctx, ctx.temporary(ctx.output("Out").dims, ctx.input("X").dtype), ctx.output("Out"))
+
+
+@jit.kernel(ops.reduce_max.grad)
+def reduce_max_grad(ctx: jit.Context) -> None:
+    d_out, index, d_x = ctx.grad("Out"), ctx.input("MaxIndex"), ctx.grad("X")
+    axes = _axes(ctx, d_x)
+    if run := _columns_run(d_x, axes):
+        d_x, d_out, index = _as_sequences(d_x, run, d_out, index)
+        pool_grad(d_out, index, d_x, "max")
+    else:
+        dims = _ones_at(d_x.dims, axes)
+        with rows_along(ctx, axes, [d_out.reshape(*dims), index.reshape(*dims)], [d_x]) as matrices:
+            row_max_grad(*matrices)
