@@ -1,4 +1,4 @@
-"""Kernels that join tensors. Each input is copied to its place, and its gradient is copied back from there."""
+"""Kernels that join tensors. Each input is copied to its place, and its gradient back from there."""
 
 from collections.abc import Iterator
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from miniflow import jit
-from miniflow.core.dims import ONE, Dim, product
+from miniflow.core.dims import ONE, product
 from miniflow.core.dtypes import DTYPES, INTS
 from miniflow.core.lod import Offsets
 from miniflow.jit import In, Out, SeqIn, Sum, lanes, position
@@ -20,7 +20,7 @@ def _even_offsets(sequences: int, steps: int) -> Offsets:
 
 def _as_sequences(padded: Any) -> Any:
     sequences, steps, *row = padded.dims
-    return padded.reshape(Dim.computed(_even_offsets, sequences, steps, parent=sequences), product(row))
+    return padded.reshape(sequences.derive(_even_offsets, sequences, steps, parent=sequences), product(row))
 
 
 @jit.kernel(ops.sequence_pad, DTYPES)

@@ -3,11 +3,13 @@
 from typing import Any
 
 from miniflow import jit
-from miniflow.core.dtypes import DTYPES, INTS, Array
-from miniflow.jit import In, Out, SeqIn, Shared, Siblings, View, lanes, position
+from miniflow.core.dtypes import DTYPES, INTS
+from miniflow.jit import In, Out, SeqIn, SeqOut, Shared, Siblings, View, lanes, position
 from miniflow.jit.steps import WIDE
 from miniflow.kernels.basic import view, view_grad
 from miniflow.ops import sequence_edit as ops
+
+FEW_TOKENS = 64  # comparing with this many is as fast as a bisection
 
 
 def narrow(tensor: jit.Tensor) -> bool:
@@ -76,14 +78,40 @@ def sequence_slice_grad(ctx: jit.Context) -> None:
     shift(ctx.grad("Out"), ctx.grad("X"), back)
 
 
+@jit.per_sequence
+def mark_kept(x: In, tokens: Shared, halves: tuple[int, ...], kept: Out, length: SeqOut) -> None:
+    """Compares each id with all tokens, or with the one that a bisection by these `halves` finds."""
+    count = 0
+    for i in lanes(x.size):
+        id, at, keep = x[i], 0, True
+        for half in halves:
+            at += half if tokens[at + half] <= id else 0
+        if halves:
+            keep = id != tokens[at]
+        else:
+            for t in range(len(tokens)):
+                keep &= id != tokens[t]
+        kept[i] = keep
+        count += keep
+    length[0] = count
+
+
+@jit.per_sequence
+def compact(x: In, kept: In, out: Out) -> None:
+    source = target = 0
+    while target < out.size:  # without a branch, which could not be predicted
+        out[target] = x[source]
+        source, target = source + 1, target + kept[source]
+
+
 @jit.kernel(ops.sequence_erase, INTS)
 def sequence_erase(ctx: jit.Context) -> None:
-    xp, out = ctx.xp, ctx.output("Out")
-
-    def erase(ids: Array, tokens: Array, out: Array) -> None:
-        out.reshape(-1)[...] = ids[xp.isin(ids, tokens, invert=True)]
-
-    ctx.call(erase, ctx.input("X"), ctx.constant(ctx.attr("tokens"), "int64"), out, writes=[out])
+    x, tokens = ctx.input("X"), sorted(set(ctx.attr("tokens")))
+    depth = (len(tokens) - 1).bit_length() if len(tokens) > FEW_TOKENS else 0
+    tokens += tokens[-1:] * (2**depth - len(tokens))
+    halves, kept = tuple(2**level for level in reversed(range(depth))), ctx.temporary(x.dims, "bool")
+    mark_kept(x, ctx.constant(tokens, "int64"), halves, kept, ctx.output("Length"))
+    compact(x, kept, ctx.output("Out"))
 
 
 for _op in (ops.sequence_reshape, ops.lod_reset):

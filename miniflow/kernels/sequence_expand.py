@@ -1,7 +1,6 @@
 """Kernels that repeat rows or sequences."""
 
 from miniflow import jit
-from miniflow.core.dims import Dim
 from miniflow.core.dtypes import DTYPES
 from miniflow.core.lod import Offsets, lengths_of, offsets_of
 from miniflow.jit import Out, SeqIn, Siblings, lanes, length, position
@@ -49,7 +48,7 @@ def _by_original(ctx: jit.Context, x: jit.Tensor, out: jit.Tensor) -> jit.Tensor
     """Out, cut so that sequence i holds all copies of X's row or sequence i."""
     rows = ctx.input("Y").rows.levels[ctx.attr("ref_level")]
     if x.rows.ragged:
-        rows = Dim.computed(_all_copies, x.rows.offsets, rows.offsets, parent=x.rows.parent)
+        rows = rows.derive(_all_copies, x.rows.offsets, rows.offsets, parent=x.rows.parent)
     return out.reshape(rows, out.width)
 
 

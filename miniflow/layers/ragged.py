@@ -72,7 +72,7 @@ def sequence_conv(
     init: Any = None,
     bias: bool = True,
 ) -> Variable:
-    """A convolution along each sequence, which keeps its length. The parameters are `<name>.w` and `<name>.b`.
+    """A convolution that keeps the length of each sequence. The parameters are `<name>.w` and `<name>.b`.
 
     Row t sees `filter_size` rows from `t + padding_start` on, with zeros outside its sequence. The window
     is centred by default, and `padding_start=1 - filter_size` makes it causal.

@@ -46,7 +46,7 @@ def _check_levels(x: Sequence[Variable]) -> None:
 
 @op
 def concat(x: Sequence[Variable], axis: int = 0) -> Variable:
-    """NumPy's `concatenate`. Along axis 0 the inputs' sequences follow in turn; along others the LoD stays."""
+    """NumPy's `concatenate`. Along axis 0 the sequences follow in turn; along others the LoD stays."""
     same_dtype(*x, among=DTYPES)
     axis = axis_of(x[0], axis)
     for other in x:

@@ -61,7 +61,7 @@ def _unpadded(lengths: np.ndarray, steps: int) -> Offsets:
 
 @op(no_grad=["Length"])
 def sequence_unpad(x: Variable, length: Variable) -> Variable:
-    """The first `Length[i]` rows of each `X[i]`, as sequences. [B, T, ...] gives [N, ...], and [B, T] [N, 1]."""
+    """The first `Length[i]` rows of each `X[i]`: [B, T, ...] as ragged [N, ...], and [B, T] as [N, 1]."""
     if len(x.dims) < 2:
         raise InvalidError(f"expected shape [B, T, ...], but got {x!r}")
     sequences, rows = one_each(x.rows, length), _measured(length)

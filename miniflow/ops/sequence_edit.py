@@ -6,8 +6,10 @@ import numpy as np
 from pydantic import Field
 
 from miniflow.core.dims import Dim, agree, as_dim, check, product
+from miniflow.core.dtypes import as_array
 from miniflow.core.errors import InvalidError, OutOfRangeError
 from miniflow.core.grad import GradContext, Grads
+from miniflow.core.inference import side_outputs
 from miniflow.core.lod import Offsets, check_offsets, integer_levels, lengths_of, offsets_of
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
@@ -58,14 +60,12 @@ sequence_slice.grad_maker(twin("Offset"))
 
 @op(no_grad=True)
 def sequence_erase(x: Variable, tokens: Ints) -> Variable:
-    """The ids that are not among `tokens`. An emptied sequence stays, with length 0."""
+    """The ids that are not among `tokens`. An emptied sequence stays. Also outputs the new Length of each."""
     integers(x)
-    rows = column(x)
-
-    def kept(ids: np.ndarray, offsets: Offsets) -> Offsets:
-        return offsets_of(np.isin(ids, tokens, invert=True))[offsets]
-
-    return x.like(rows=Dim.computed(kept, x, rows.offsets, parent=rows.parent))
+    as_array(tokens, "int64")
+    sequences = column(x).parent
+    side_outputs(Length=(length := x.like([sequences], dtype="int64")))
+    return x.like(rows=Dim.computed(offsets_of, length, parent=sequences))
 
 
 def _recut(offsets: Offsets, width: int, new_width: int) -> Offsets:
