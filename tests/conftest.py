@@ -1,7 +1,52 @@
+import functools
+import shutil
+import sys
+
 import pytest
 
+DEVICES = [
+    "cpu",
+    pytest.param("emulated", marks=pytest.mark.cuda_emulated),
+    pytest.param("gpu", marks=pytest.mark.gpu),
+]
 
-@pytest.fixture(params=["cpu"])
+
+@functools.cache
+def has_gpu():
+    try:
+        import cupy
+    except ImportError:
+        return False
+    return cupy.cuda.is_available()
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """Puts the emulator in CuPy's place, and returns it."""
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("the CUDA emulator needs g++ on Linux")
+    from emulator import cupy
+
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    yield cupy
+    cupy.synchronize()  # a fault in a kernel that nothing waited for
+
+
+def device_name(request):
+    if request.param == "emulated":
+        request.getfixturevalue("emulated")
+    elif request.param == "gpu" and not has_gpu():
+        pytest.skip("no CUDA device")
+    return "cpu" if request.param == "cpu" else "cuda"
+
+
+@pytest.fixture(params=DEVICES)
 def device(request):
     """The name of each device that a test should pass on."""
-    return request.param
+    return device_name(request)
+
+
+@pytest.fixture(params=DEVICES[1:])
+def cuda(request):
+    """The name "cuda", once for the emulator and once for a real GPU."""
+    return device_name(request)

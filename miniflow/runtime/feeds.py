@@ -7,7 +7,7 @@ import numpy as np
 from miniflow.core.dtypes import Array, as_array
 from miniflow.core.errors import InvalidError, MiniflowError
 from miniflow.core.lod import LoD
-from miniflow.core.tensor import LoDTensor
+from miniflow.core.tensor import LoDTensor, unpacked
 from miniflow.core.variable import Variable
 from miniflow.jit.steps import Storage
 from miniflow.runtime.frame import Frame
@@ -44,7 +44,7 @@ class Feed:
     def converted(self, value: Any) -> tuple[Array, LoD]:
         if self.set_levels and isinstance(value, list | tuple):
             value = self.from_lists(value)
-        array, lod = (value.data, value.lod) if isinstance(value, LoDTensor) else (value, ())
+        array, lod = unpacked(value, len(self.set_levels))
         array = as_array(array, self.dtype)
         if array.shape == (0,) and len(self.axes) > 1:  # an empty list cannot show its width
             array = array.reshape(0, *(size or 0 for size, _ in self.axes[1:]))

@@ -1,0 +1,166 @@
+"""Runs kernels on a GPU. Launches read their arguments straight from the frame, and nothing waits for them."""
+
+from __future__ import annotations
+
+import ctypes
+from array import array
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from itertools import starmap
+from typing import Any
+
+import numpy as np
+
+from miniflow.core.cuda import Gpu
+from miniflow.core.dims import Dim
+from miniflow.jit.backend import STATUS, Backend, Bound
+from miniflow.jit.cuda import emit, nvrtc
+from miniflow.jit.cuda.layout import FAN, layout_of, teams_in_block
+from miniflow.jit.cuda.lowering import TeamKernel, TeamLowering, parts_of
+from miniflow.jit.steps import Group
+
+STRIDES = array("q", [FAN**power for power in range(6)])  # of the passes of a finish
+Launch = tuple[int, ...]  # the arguments of cuLaunchKernel
+
+
+class CudaBackend(Backend):
+    lowering = TeamLowering
+    maths: Mapping[str, Any] = {}
+    sum_block = 8192
+    workers = 0
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.status: Status | None = None
+        self.unreported = False  # whether a tape that can fail has been made since the last wait
+
+    def arrange(self, steps: list[Any]) -> list[Any]:
+        return [part for step in steps for part in (parts_of(step) if isinstance(step, Group) else [step])]
+
+    def chunks(self, group: Group) -> Dim:
+        return layout_of(group).chunks
+
+    def tape(self, kernels: Sequence[Bound], frame: memoryview) -> Callable[[], object]:
+        first = self.status is None
+        self.status = self.status or Status(self.gpu, frame)
+        tape = Tape(self.gpu, [Function(bound, frame, self.status) for bound in kernels], self.status, first)
+        self.unreported |= bool(tape.fallible)
+        return tape
+
+    def wait(self) -> list[Callable[[], object]]:
+        unreported, self.unreported = self.unreported, False
+        return [self.status.read] if self.status and unreported else []
+
+
+class Status:
+    """A plan's report of a failed `require`. It is on the GPU, where later kernels see it and do nothing."""
+
+    def __init__(self, gpu: Gpu, frame: memoryview) -> None:
+        self.frame = frame
+        self.words = gpu.xp.zeros(STATUS, np.int64)
+        self.address = ctypes.c_int64(gpu.address(self.words))
+        self.pinned = gpu.xp.cuda.alloc_pinned_memory(self.words.nbytes)
+        self.report = np.frombuffer(self.pinned, np.int64, STATUS)
+        self.arrived = gpu.xp.cuda.Event(disable_timing=True)
+        self.clean = True  # whether the words are known to be zero
+        self.failed = False  # whether they are known not to be
+
+    def clear(self, stream: Any) -> None:
+        self.words.data.memset_async(0, self.words.nbytes, stream)
+        self.clean, self.failed = True, False
+
+    def send(self, stream: Any) -> None:
+        self.words.data.copy_to_host_async(self.pinned.ptr, self.words.nbytes, stream)
+        self.arrived.record(stream)
+
+    def read(self) -> None:
+        """Wait for the last kernel that can fail, though not for those behind it."""
+        self.arrived.synchronize()
+        if self.report[0]:
+            self.failed = True
+            self.frame[:STATUS] = array("q", self.report.tolist())
+        else:
+            self.clean = True
+
+    def __del__(self) -> None:
+        if not getattr(self, "clean", True):  # a copy to the pinned memory may be under way
+            self.arrived.synchronize()
+
+
+class Function:
+    """A kernel, with pointers to the words that hold its arguments."""
+
+    def __init__(self, bound: Bound, frame: memoryview, status: Status) -> None:
+        kernel = bound.kernel
+        assert isinstance(kernel, TeamKernel)
+        slots = dict(zip(kernel.parameters, bound.slots, strict=True))
+        self.frame, self.chunks, self.slices = frame, bound.chunks, kernel.slices
+        self.team, self.team_slot = kernel.team.constant, slots.get(kernel.team, 0)
+        self.guards = [(slots[size], truth) for size, truth in kernel.guards]
+        self.source, self.can_fail = emit.source(kernel), emit.can_fail(kernel.body)
+        self.has_finish = bool(kernel.finish)
+        self.body = self.finish = 0  # handles, once it is loaded
+        base = ctypes.addressof(ctypes.c_char.from_buffer(frame))
+        self._pointers = [  # for each stride
+            array(
+                "q",
+                [ctypes.addressof(status.address), base + 8 * bound.chunks, STRIDES.buffer_info()[0] + 8 * i]
+                + [base + 8 * slot for slot in bound.slots],
+            )
+            for i in range(len(STRIDES) if kernel.finish else 1)
+        ]
+        self.arguments = [pointers.buffer_info()[0] for pointers in self._pointers]
+
+    def has_work(self) -> bool:
+        return not self.guards or any(bool(self.frame[slot]) == truth for slot, truth in self.guards)
+
+    def link(self, module: Any) -> None:
+        self.finish = module.get_function("finish").ptr if self.has_finish else 0
+        self.body = module.get_function("body").ptr
+
+    def launches(self, stream: int) -> list[Launch]:
+        chunks, team = self.frame[self.chunks], self.team or self.frame[self.team_slot]
+        rows = teams_in_block(team)
+        launches = [(self.body, -(-chunks // rows), 1, 1, team, rows, 1, 0, stream, self.arguments[0], 0)]
+        if self.finish and (chunks > 1 or self.slices):
+            for stride, arguments in zip(STRIDES, self.arguments, strict=True):
+                teams = -(-chunks // stride)
+                teams = max(teams, (teams - 1) // FAN * FAN + self.slices)
+                launches.append(
+                    (self.finish, -(-teams // rows), 1, 1, team, rows, 1, 0, stream, arguments, 0)
+                )
+                if stride * FAN >= chunks:
+                    break
+        return launches
+
+
+class Tape:
+    def __init__(self, gpu: Gpu, functions: list[Function], status: Status, first: bool) -> None:
+        self.gpu, self.status, self.first = gpu, status, first
+        cut = max((index + 1 for index, function in enumerate(functions) if function.can_fail), default=0)
+        self.fallible, self.safe = functions[:cut], functions[cut:]  # the commit is always among the safe
+        self.launch = gpu.xp.cuda.driver.launchKernel
+        self.load([function for function in functions if not function.guards])
+
+    def load(self, functions: list[Function]) -> None:
+        modules = nvrtc.load(self.gpu, [function.source for function in functions])
+        for function, module in zip(functions, modules, strict=True):
+            function.link(module)
+
+    def __call__(self) -> None:
+        stream, status = self.gpu.stream, self.status
+        if status.failed or (self.first and not status.clean):
+            status.clear(stream)
+        if self.fallible:
+            status.clean = False
+            self.play(self.fallible, stream.ptr)
+            status.send(stream)
+        self.play(self.safe, stream.ptr)
+
+    def play(self, functions: list[Function], stream: int) -> None:
+        functions = [function for function in functions if function.has_work()]
+        if unloaded := [function for function in functions if not function.body]:
+            self.load(unloaded)
+        launches = [launch for function in functions for launch in function.launches(stream)]
+        # No Python code runs inside this line, so Ctrl-C cannot leave a commit half launched.
+        deque(starmap(self.launch, launches), 0)
