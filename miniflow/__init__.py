@@ -18,3 +18,4 @@ from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import Variable, grad_var_name
 from miniflow.runtime.executor import Executor, evaluate
+from miniflow.runtime.profiler import profile

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
+from miniflow.core import listing
 from miniflow.core.dims import Dim, OffsetsOf
 from miniflow.core.errors import InvalidError, NotFoundError, WrongTypeError, not_found
 from miniflow.core.inference import Inference
@@ -87,6 +88,17 @@ class Program:
 
     def __contains__(self, variable: object) -> bool:
         return variable in self._variables
+
+    def __repr__(self) -> str:
+        return listing.listing(self)
+
+    def to_dot(self) -> str:
+        """The graph in Graphviz's DOT language."""
+        return listing.dot(self)
+
+    def _repr_svg_(self) -> str | None:
+        """The picture that notebooks show; they show the listing if Graphviz is not installed."""
+        return listing.svg(self)
 
     def active(self) -> Program:
         """The program that ops on this one's variables go to: the entered one, if any."""
@@ -208,7 +220,10 @@ class Program:
     def prune(self, targets: Sequence[Variable | str] | Variable | str) -> Program:
         """A program for inference that holds only what `targets` need."""
         listed = [targets] if isinstance(targets, Variable | str) else targets
-        operations, reached = self.needed(map(self.var, listed))
+        wanted = [*map(self.var, listed)]
+        # A grad op is defined by its forward operation, so that stays too, though no run may need it.
+        forward = [operation.forward for operation in self.needed(wanted)[0] if operation.forward]
+        operations, reached = self.needed(wanted + [v for op in forward for v in flatten(op.outputs)])
         for operation in operations:
             if operation.updates_state:
                 raise InvalidError(

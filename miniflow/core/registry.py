@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import importlib.metadata
+import inspect
+import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -22,10 +26,26 @@ K = TypeVar("K", bound=Kernel)
 class OpRegistry:
     """Ops by type name, and kernels by key. A key may hold one kernel for each library."""
 
-    def __init__(self) -> None:
+    def __init__(self, plugin_group: str | None = None) -> None:
         self.ops: dict[str, Op] = {}
         self.version = 0  # counts changes, so that executors know when to plan again
         self._kernels: dict[Key, dict[str, Kernel]] = {}
+        self._plugin_group = plugin_group  # None once loading has begun
+        self._loading = threading.RLock()
+
+    def load_plugins(self) -> None:
+        """Import the installed plugins, once. One that fails adds nothing, and gets a warning."""
+        with self._loading:
+            group, self._plugin_group = self._plugin_group, None
+            for plugin in importlib.metadata.entry_points(group=group) if group else ():
+                before = dict(self.ops), {key: dict(variants) for key, variants in self._kernels.items()}
+                try:
+                    if inspect.isfunction(loaded := plugin.load()):
+                        loaded()
+                except Exception as error:
+                    self.ops, self._kernels = before
+                    fault = f"{type(error).__name__}: {error}"
+                    warnings.warn(f"miniflow plugin {plugin.name!r} is left out: {fault}", stacklevel=2)
 
     def add_op(self, op: Op) -> None:
         """Add an op. Its module may define it again, as a notebook does; that drops the old kernels."""
@@ -43,24 +63,29 @@ class OpRegistry:
 
     def op(self, type: str) -> Op:
         if type not in self.ops:
+            self.load_plugins()
+        if type not in self.ops:
             raise not_found("op", type, self.ops)
         return self.ops[type]
 
     def register(
         self, keys: Sequence[Key], kernel: Kernel, library: str = "plain", replace: bool = False
     ) -> None:
+        if replace:
+            self.load_plugins()  # or a plugin could replace this kernel in turn
         for key in keys:
-            if key[0].removesuffix("_grad") not in self.ops:
-                self.op(key[0])
+            self.op(key[0] if key[0] in self.ops else key[0].removesuffix("_grad"))
             if key[1] not in DEVICES:
                 raise not_found("device", key[1], DEVICES)
-            if not replace and library in self._kernels.get(key, ()):
+            old = self._kernels.get(key, {}).get(library)
+            if old and not replace and not _defined_again(old, kernel):
                 raise InvalidError(f"{key} already has a {library!r} kernel; pass replace=True to replace it")
         for key in keys:
             self._kernels.setdefault(key, {})[library] = kernel
         self.version += 1
 
     def keys(self) -> Iterator[Key]:
+        self.load_plugins()
         return iter(list(self._kernels))
 
     def keys_of(self, type: str) -> list[Key]:
@@ -84,7 +109,18 @@ class OpRegistry:
         )
 
 
-registry = OpRegistry()
+def _defined_again(*kernels: Kernel) -> bool:
+    """Whether two kernels are one module-level definition run twice, as when a notebook cell is."""
+    functions = [getattr(kernel, "declare", kernel) for kernel in kernels]  # a jit kernel wraps its function
+    if not all(map(inspect.isfunction, functions)):
+        return False
+    old, new = (function.__code__ for function in functions)
+    elsewhere_in_file = old.co_filename == new.co_filename and old.co_firstlineno != new.co_firstlineno
+    names = {(function.__module__, function.__qualname__) for function in functions}
+    return len(names) == 1 and "<locals>" not in new.co_qualname and not elsewhere_in_file
+
+
+registry = OpRegistry("miniflow.plugins")
 
 
 def kernel(

@@ -14,6 +14,7 @@ from miniflow.core.registry import registry
 from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import Variable
+from miniflow.runtime import profiler
 from miniflow.runtime.plan import Plan
 
 MAX_PLANS = 32  # that an executor keeps; the oldest goes first
@@ -23,7 +24,8 @@ class Executor:
     """Runs programs on one device, with their state in `scope`.
 
     `library` prefers that variant of each kernel, where there is one. `fuse=False` runs op by op.
-    `check_bounds=True` makes `jit` kernels test every index, to debug one.
+    `check_bounds=True` makes `jit` kernels test every index, to debug one. `check_nan=True` fails a run
+    at the first op that outputs a NaN or an infinity.
     """
 
     def __init__(
@@ -34,12 +36,14 @@ class Executor:
         library: str = "plain",
         fuse: bool = True,
         check_bounds: bool = False,
+        check_nan: bool = False,
     ) -> None:
         if not isinstance(scope, Scope | None):
             raise WrongTypeError(f"scope must be a Scope, but is a {type(scope).__name__}")
+        registry.load_plugins()
         self.device = find_device(device)
         self.scope = Scope() if scope is None else scope
-        self._options = library, fuse, check_bounds
+        self._options = library, fuse, check_bounds, check_nan
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._make, self._run = self.device.entering(Plan), self.device.entering(Plan.run)
 
@@ -69,6 +73,8 @@ class Executor:
                 or plan.registry_version != registry.version
             ):
                 plan = self._plan(program, fetch_list)
+            if profiler.active:
+                return self.device.entering(profiler.run)(plan, feed, scope)
             return self._run(plan, feed, scope)
 
     def _plan(self, program: Program, fetch_list: Sequence[Variable | str]) -> Plan:

@@ -17,6 +17,7 @@ from miniflow.runtime.declare import Declaration
 from miniflow.runtime.feeds import Feed
 from miniflow.runtime.frame import Frame
 from miniflow.runtime.memory import plan_memory
+from miniflow.runtime.nan_check import NanChecked
 from miniflow.runtime.schedule import schedule
 
 
@@ -29,12 +30,15 @@ class Plan:
         library: str,
         fuse: bool,
         check_bounds: bool,
+        check_nan: bool = False,
     ) -> None:
         self.program, self.program_version, self.registry_version = program, program.version, registry.version
         self.frame = frame = Frame(device)
         self.backend = backend_of(device)
         self.failures: list[tuple[Operation | None, str]] = [(None, "")]  # by the code that a kernel reports
-        declaration = Declaration(program, fetches, frame, library, check_bounds)
+        declaration = (NanChecked if check_nan else Declaration)(
+            program, fetches, frame, library, check_bounds
+        )
         self.sizes = declaration.sizes
 
         self.steps: list[Any] = []  # bound kernels, calls and stages
@@ -63,18 +67,22 @@ class Plan:
         self.scope: tuple[Scope, int] | None = None  # with its version, when the state was last looked up
         self.sized = False  # whether the first stage's sizes and memory suit the last feeds
 
-        # Once the frame is complete it may be shared with native code.
-        calls = {step: self._caller(step) for step in self.steps if isinstance(step, Call)}
-        self.calls: list[Callable[[], object]] = []
-        for are_kernels, steps in groupby(self.steps, lambda step: isinstance(step, Bound)):
+        self.storages = lifetimes.keys()
+        self._callers = {step: self._caller(step) for step in self.steps if isinstance(step, Call)}
+        self.calls = self.calls_for(self.steps)
+
+    def calls_for(self, steps: list[Any]) -> list[Callable[[], object]]:
+        """What runs these steps. It shares the frame with native code, so the frame must be complete."""
+        calls = []
+        for are_kernels, alike in groupby(steps, lambda step: isinstance(step, Bound)):
             if are_kernels:
-                self.calls.append(self.backend.tape(list(steps), memoryview(frame.words)))
+                calls.append(self.backend.tape(list(alike), memoryview(self.frame.words)))
             else:
-                for step in steps:
+                for step in alike:
                     if not (isinstance(step, Call) and step.harmless):
-                        self.calls += self.backend.wait()
-                    self.calls.append(calls.get(step, step))
-        self.calls += self.backend.wait()
+                        calls += self.backend.wait()
+                    calls.append(self._callers.get(step, step))
+        return calls + self.backend.wait()
 
     def _plan_memory(self, lifetimes: dict[Storage, tuple[int, int]]) -> None:
         plan_memory(lifetimes, self.frame, self.sizes)

@@ -1,0 +1,116 @@
+"""Shows a program: as a listing, and as a graph for Graphviz."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import subprocess
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from miniflow.core.variable import Parameter, Variable
+
+if TYPE_CHECKING:
+    from miniflow.core.program import Operation, Program
+
+# The fill of a role's nodes, and the colour of their lines.
+COLOURS = {
+    "forward": ("#dbeafe", "#1d4ed8"),
+    "backward": ("#ffedd5", "#c2410c"),
+    "optimize": ("#dcfce7", "#15803d"),
+}
+
+
+def _name(held: Variable | tuple[Variable, ...]) -> str:
+    if isinstance(held, tuple):
+        return f"[{', '.join(map(_name, held))}]"
+    return held.name if re.fullmatch(r"[\w.@/]+", held.name) else repr(held.name)
+
+
+def _type(variable: Variable) -> str:
+    lod = f" lod_level={variable.lod_level}" if variable.lod_level else ""
+    return f"{variable.dtype}{list(variable.shape)}{lod}"
+
+
+def _kind(leaf: Variable) -> str:
+    return "data" if not isinstance(leaf, Parameter) else "parameter" if leaf.trainable else "state"
+
+
+def _attrs(operation: Operation) -> list[str]:
+    """The attributes that differ from their defaults. A grad op's are those of its forward op."""
+    declared: dict[str, Any] = getattr(operation.op, "attributes", {})
+    return [
+        f"{k}={operation.attrs[k]!r}" for k, (_, default) in declared.items() if operation.attrs[k] != default
+    ]
+
+
+def _outputs(program: Program) -> dict[Operation | None, list[Variable]]:
+    made: dict[Operation | None, list[Variable]] = {}
+    for variable in program.variables:
+        made.setdefault(variable.producer, []).append(variable)
+    return made
+
+
+def listing(program: Program) -> str:
+    made = _outputs(program)
+    lines = [f"Program ({len(program.operations)} ops{', for inference' * program.for_test})"]
+    lines += [f"  {_kind(leaf)} {_name(leaf)}: {_type(leaf)}" for leaf in made.get(None, ())]
+    for role, operations in groupby(program.operations, lambda operation: operation.role):
+        lines.append(f"{role}:")
+        for operation in operations:
+            arguments = [f"{slot}={_name(held)}" for slot, held in operation.inputs.items()] + _attrs(
+                operation
+            )
+            outputs = made.get(operation, [])
+            call = f"{', '.join(map(_name, outputs))} = {operation.type}({', '.join(arguments)})"
+            lines.append(f"  {call}  -> {', '.join(map(_type, outputs))}")
+    return "\n".join(lines)
+
+
+def _label(*lines: str) -> str:
+    """A DOT string that shows these lines as they are, whatever they hold."""
+    shown = ("".join(c if c.isprintable() else repr(c)[1:-1] for c in line) for line in lines)
+    escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in shown)
+    return '"' + "\\n".join(escaped) + '"'
+
+
+def dot(program: Program) -> str:
+    """Ops are boxes, coloured by role. A dashed line is a value that a later role keeps alive."""
+    made = _outputs(program)
+    nodes: dict[object, str] = {n: f"n{i}" for i, n in enumerate([*made.get(None, ()), *program.operations])}
+    lines = [
+        'graph [fontname="Helvetica", nodesep=0.2, ranksep=0.3]',
+        'node [fontname="Helvetica", fontsize=10, shape=box, style="filled,rounded", margin="0.08,0.04"]',
+        "edge [arrowsize=0.6]",
+    ]
+    for leaf in made.get(None, ()):
+        fill = "#fef9c3" if isinstance(leaf, Parameter) else "#f1f5f9"
+        label = _label(f"{_kind(leaf)} {leaf.name}", _type(leaf))
+        lines.append(f'{nodes[leaf]} [label={label}, style=filled, fillcolor="{fill}"]')
+    for role, (fill, colour) in COLOURS.items():
+        members = []
+        for operation in (operation for operation in program.operations if operation.role == role):
+            shown = [v for v in made.get(operation, ()) if v not in operation.inference.side_outputs.values()]
+            names = [v.name for v in shown if not v.name.startswith(operation.type) and role == "forward"]
+            label = _label(operation.type, *_attrs(operation), *names, *map(_type, shown))
+            members.append(f'  {nodes[operation]} [label={label}, fillcolor="{fill}", color="{colour}"]')
+        if members:
+            lines += [f"subgraph cluster_{role} {{", f'  label="{role}"; color="{colour}"', *members, "}"]
+    for operation in program.operations:
+        inputs = [
+            v for held in operation.inputs.values() for v in (held if isinstance(held, tuple) else [held])
+        ]
+        for source in dict.fromkeys(variable.producer or variable for variable in inputs):
+            kept = operation.forward and getattr(source, "role", "forward") == "forward"
+            style = 'style=dashed, color="#94a3b8"' if kept else f'color="{COLOURS[operation.role][1]}"'
+            lines.append(f"{nodes[source]} -> {nodes[operation]} [{style}]")
+    return "digraph program {\n" + "".join(f"  {line}\n" for line in lines) + "}\n"
+
+
+def svg(program: Program) -> str | None:
+    if not shutil.which("dot"):
+        return None
+    drawn = subprocess.run(
+        ["dot", "-Tsvg"], input=dot(program), capture_output=True, encoding="utf-8", check=True
+    )
+    return drawn.stdout
