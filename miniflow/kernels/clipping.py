@@ -11,7 +11,7 @@ from miniflow.ops import clipping as ops
 def merge_rows(ctx: jit.Context) -> None:
     x = ctx.input("X")
     if rows := ctx.sparse(x):
-        ctx.set_sparse(ctx.output("Out"), jit.SparseRows((merged(ctx, rows, x),)))
+        ctx.set_sparse(ctx.output("Out"), jit.SparseRows((merged(ctx, rows, x),), distinct=True))
     else:
         ctx.alias("Out", x)
 

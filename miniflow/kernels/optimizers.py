@@ -15,7 +15,7 @@ from miniflow.core.dtypes import INTS
 from miniflow.core.op import Op
 from miniflow.jit import In, InOut, Scatter, Shared, SharedOut, finfo, lanes, row
 from miniflow.jit.launching import copy
-from miniflow.kernels.elementwise import add, multiply
+from miniflow.kernels.elementwise import multiply
 from miniflow.kernels.lookup import merged
 from miniflow.ops import optimizers as ops
 
@@ -184,6 +184,11 @@ def adam(ctx: jit.Context) -> None:
         multiply(ctx.output(slot), ctx.attr(beta), out=ctx.output(slot))
 
 
+@jit.per_element
+def successor(count: int) -> int:
+    return count + 1
+
+
 @jit.kernel(ops.increment, INTS)
 def increment(ctx: jit.Context) -> None:
-    add(ctx.output("Out"), 1, out=ctx.output("Out"))
+    successor(ctx.output("Out"), out=ctx.output("Out"))

@@ -35,8 +35,8 @@ def _(g: GradContext) -> Grads:
 
 @op(no_grad=True)
 def clip_by_global_norm(x: Variable, norm: Variable, clip_norm: Positive) -> Variable:
-    """`X * min(1, clip_norm / Norm)`. Norm is one float64."""
+    """`X * min(1, clip_norm / Norm)`. Norm is one number, of either float type."""
     same_dtype(x)
-    same_dtype(norm, among=["float64"])
+    same_dtype(norm)
     agree(product(norm.dims), 1)
     return x.like()

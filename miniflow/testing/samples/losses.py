@@ -1,6 +1,6 @@
 import numpy as np
 
-from miniflow.testing import Sample, Value, floats, reference
+from miniflow.testing import Sample, Value, floats, ints, ragged, reference
 
 
 @reference(
@@ -10,3 +10,39 @@ from miniflow.testing import Sample, Value, floats, reference
 )
 def rank_loss(label: Value, left: Value, right: Value) -> object:
     return np.logaddexp(0, left - right) - label * (left - right)
+
+
+@reference("margin_rank_loss", Sample(np.sign(floats(7, 1)), ragged(floats(7, 1)), floats(7, 1), 0.3))
+def margin_rank_loss(label: Value, x1: Value, x2: Value, margin: float) -> object:
+    loss = np.maximum(0, margin - label * (x1 - x2))
+    return {"Out": x1.like(loss), "Activated": x1.like(np.sign(loss))}
+
+
+@reference(
+    "sigmoid_cross_entropy_with_logits",
+    Sample(ragged(floats(7, 3)), floats(7, 3, low=0, high=1)),
+    Sample([[-150.0, 120.0, 0.5]], [[1.0, 0.25, 0.0]], normalize=True),
+)
+def sigmoid_cross_entropy_with_logits(x: Value, label: Value, ignore_index: int, normalize: bool) -> object:
+    counted = label.data != ignore_index
+    loss = np.where(counted, np.logaddexp(0, x) - x * label, 0)
+    return x.like(loss / max(counted.sum(), 1) if normalize else loss)
+
+
+@reference(
+    "softmax_with_cross_entropy",
+    Sample(ragged(floats(7, 4)), [[0], [3], [1], [2], [1], [0], [3]], ignore_index=1),
+    Sample(floats(2, 4, 3), ints(2, 3, high=4), axis=1),
+    Sample(floats(5, 4), floats(5, 4, low=0.1, high=1), soft_label=True),
+)
+def softmax_with_cross_entropy(
+    logits: Value, label: Value, soft_label: bool, ignore_index: int, axis: int
+) -> object:
+    logs = logits.data - np.logaddexp.reduce(logits.data, axis, keepdims=True)
+    if soft_label:
+        loss = -(label.data * logs).sum(axis, keepdims=True)
+    else:
+        chosen = label.data if label.ndim == logits.ndim else np.expand_dims(label.data, axis)
+        picked = np.take_along_axis(logs, np.where(chosen == ignore_index, 0, chosen), axis)
+        loss = np.where(chosen == ignore_index, 0, -picked).reshape(label.shape)
+    return {"Loss": logits.like(loss), "Softmax": logits.like(np.exp(logs))}

@@ -1,14 +1,51 @@
+from typing import Any
+
 import numpy as np
 
 from miniflow.testing import Sample, Value, floats, reference
 
-
-@reference("sgd", Sample(floats(4, 3), floats(4, 3), [0.1]))
-def sgd(param: Value, grad: Value, learning_rate: Value) -> object:
-    return param - learning_rate.item() * grad
+STEP = floats(4, 3), floats(4, 3), [0.1]  # the parameter, its gradient and the rate
+ADAM = *STEP, floats(4, 3), floats(4, 3, low=0), [0.81], [0.9025], 0.9, 0.95
 
 
-@reference("adagrad", Sample(floats(4, 3), floats(4, 3), [0.1], floats(4, 3, low=0), epsilon=0.01))
-def adagrad(param: Value, grad: Value, learning_rate: Value, moment: Value, epsilon: float) -> object:
-    total = moment + grad * grad
-    return param - learning_rate.item() * grad / (np.sqrt(total) + epsilon), total
+@reference("sgd", Sample(*STEP), Sample(*STEP, weight_decay=0.5))
+def sgd(param: Value, grad: Value, learning_rate: Value, weight_decay: float) -> object:
+    return param - learning_rate.item() * (grad + weight_decay * param)
+
+
+@reference("momentum", Sample(*STEP, floats(4, 3), 0.9), Sample(*STEP, floats(4, 3), 0.5, True, 0.5))
+def momentum(param: Value, grad: Value, learning_rate: Value, velocity: Value, **attrs: Any) -> object:
+    g = grad + attrs["weight_decay"] * param
+    v = attrs["mu"] * velocity + g
+    return param - learning_rate.item() * (g + attrs["mu"] * v if attrs["use_nesterov"] else v), v
+
+
+@reference("adagrad", Sample(*STEP, floats(4, 3, low=0), epsilon=0.01, weight_decay=0.5))
+def adagrad(param: Value, grad: Value, learning_rate: Value, moment: Value, **attrs: Any) -> object:
+    g = grad + attrs["weight_decay"] * param
+    total = moment + g * g
+    return param - learning_rate.item() * g / (np.sqrt(total) + attrs["epsilon"]), total
+
+
+@reference("adam", Sample(*ADAM, 0.01, weight_decay=0.5), Sample(*ADAM, weight_decay=0.5, decoupled=True))
+def adam(
+    param: Value,
+    grad: Value,
+    learning_rate: Value,
+    moment1: Value,
+    moment2: Value,
+    beta1_pow: Value,
+    beta2_pow: Value,
+    **attrs: Any,
+) -> object:
+    beta1, beta2, decay = attrs["beta1"], attrs["beta2"], attrs["weight_decay"] * param
+    g = grad if attrs["decoupled"] else grad + decay
+    m, v = beta1 * moment1 + (1 - beta1) * g, beta2 * moment2 + (1 - beta2) * g * g
+    direction = m / (1 - beta1_pow.item()) / (np.sqrt(v / (1 - beta2_pow.item())) + attrs["epsilon"])
+    moved = param - learning_rate.item() * (direction + decay if attrs["decoupled"] else direction)
+    return moved, m, v, beta1_pow * beta1, beta2_pow * beta2
+
+
+@reference("increment", Sample([41]), Sample([2**62]).only(["int64"]))
+def increment(x: Value) -> object:
+    return x + 1
