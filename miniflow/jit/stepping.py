@@ -22,7 +22,6 @@ from miniflow.core.lod import Offsets, lengths_of
 from miniflow.jit.backend import STATUS, Bound, backend_of
 from miniflow.jit.context import Context
 from miniflow.jit.launching import Recorder
-from miniflow.jit.lowering import Lowering
 from miniflow.jit.steps import Group, Launch, Number, Storage, Tensor
 
 
@@ -44,7 +43,7 @@ class Time:
         self._ctx, self._rows = ctx, rows
         self._recorder = Recorder(ctx.device, lambda *_: None)
         self._steps: list[Any] = self._recorder.steps
-        ctx.call(partial(_sort, ctx.xp), rows.offsets, self.order, writes=[self.order])
+        ctx.call(partial(_sort, ctx.xp), rows.offsets, self.order, writes=[self.order], harmless=True)
 
     def state(self, width: Dim, dtype: str) -> Tensor:
         """A temporary with a row for each sequence, in the sorted order."""
@@ -56,11 +55,11 @@ class Time:
 
     @contextmanager
     def loop(self, backwards: bool = False) -> Iterator[None]:
-        """Repeat the products and the `per_row` launches of the block, which go `over=alive` and sum nothing."""
+        """Repeat the block's products, and its `per_row` launches, which go `over=alive` and sum nothing."""
         with self._recorder.recording(self._ctx.operation):
             yield
         loop = _Loop(self._ctx, self, self._steps, backwards)
-        self._ctx.call(loop.run, self._rows.offsets, *loop.inputs.values(), writes=loop.writes)
+        self._ctx.call(loop.run, self._rows.offsets, *loop.inputs.values(), writes=loop.writes, harmless=True)
         self._steps.clear()
 
 
@@ -95,11 +94,12 @@ class _Loop:
         self.writes: list[Tensor] = []
         self.failures: list[tuple[object, str]] = [(None, "")]
         self.backend = backend_of(ctx.device)
-        bound = [self.bind(step, time.alive, False) for step in steps]
+        bound = [self.bind(step, time.alive, ctx.check_bounds) for step in steps]
         self.steps: list[Any] = [
             self.backend.tape([step], memoryview(self.words)) if isinstance(step, Bound) else step
             for step in bound
         ]
+        self.waits = self.backend.wait()
 
     def slot(self, source: object) -> int:
         if source not in self.slots:
@@ -113,7 +113,7 @@ class _Loop:
             self.writes.append(step.out)
             return step
         group = Group([step])
-        lowering = Lowering(group, self.backend, check_bounds, len(self.failures))
+        lowering = self.backend.lowering(group, self.backend, check_bounds, len(self.failures))
         kernel = lowering.kernel()
         self.failures += lowering.symbols.failures
         self.writes += [operand.tensor for operand in step.operands if operand.role.writes]
@@ -160,6 +160,8 @@ class _Loop:
             for words[now] in times:
                 for call in calls:
                     call()
+        for wait in self.waits:
+            wait()
         if words[0]:
             raise OutOfRangeError(self.failures[words[0]][1].format(words[1], words[2]))
 

@@ -357,5 +357,5 @@ def gru_grad(ctx: jit.Context) -> None:
         xp.matmul(previous[:, :d].T, d_x[:, : 2 * d], out=flat[: 2 * d * d].reshape(d, 2 * d))
         xp.matmul(previous[:, d:].T, d_x[:, 2 * d :], out=flat[2 * d * d :].reshape(d, d))
 
-    ctx.call(weight_grad, previous, d_x, d_weight, writes=[d_weight])
+    ctx.call(weight_grad, previous, d_x, d_weight, writes=[d_weight], harmless=True)
     _bias_grad(ctx, d_x)
