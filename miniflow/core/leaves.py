@@ -1,6 +1,7 @@
 """The variables that no op makes: fed data and parameters."""
 
 import math
+import re
 import secrets
 from collections.abc import Sequence
 from numbers import Integral
@@ -8,12 +9,14 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from miniflow.core.device import to_host
 from miniflow.core.dims import Dim, as_dim
 from miniflow.core.dtypes import FLOATS, as_array, dtype_name
 from miniflow.core.errors import InvalidError, MiniflowError
 from miniflow.core.inference import user_line
 from miniflow.core.initializer import Constant, Xavier
 from miniflow.core.program import current_program
+from miniflow.core.tensor import unpacked
 from miniflow.core.variable import Initializer, Parameter, Variable
 
 MAX_RANK = 32
@@ -88,11 +91,16 @@ def generated_name(stem: str) -> str:
     return f"{stem}_{secrets.token_hex(6)}"
 
 
+def given_name(name: str) -> str:
+    """A name without the part that `generated_name` drew, which differs from process to process."""
+    return re.sub("_[0-9a-f]{12}", "", name)
+
+
 def _initializer(name: str, init: Initializer | ArrayLike, shape: tuple[int, ...], dtype: str) -> Initializer:
     if callable(init):
         return init
     try:
-        value = np.array(as_array(init, dtype))
+        value = np.array(to_host(as_array(unpacked(init, 0)[0], dtype)))
     except MiniflowError as error:
         raise error.at(f"init of {name!r}") from None
     if value.ndim and value.shape != shape:

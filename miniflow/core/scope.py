@@ -8,8 +8,8 @@ import numpy as np
 
 from miniflow.core.device import CPU, Device
 from miniflow.core.dtypes import Array, as_array
-from miniflow.core.errors import InvalidError, MiniflowError, NotFoundError, not_found
-from miniflow.core.tensor import LoDTensor
+from miniflow.core.errors import InvalidError, MiniflowError, NotFoundError, WrongTypeError, not_found
+from miniflow.core.tensor import LoDTensor, unpacked
 from miniflow.core.variable import Parameter, Variable
 
 
@@ -30,6 +30,8 @@ class Scope(MutableMapping[str, LoDTensor]):
 
     def __setitem__(self, name: str | Variable, value: Any) -> None:
         name = name.name if isinstance(name, Variable) else name
+        if not isinstance(name, str):
+            raise WrongTypeError(f"a scope holds values by name, but got the key {name!r}")
         with self.lock:
             old = self._arrays[name] if name in self._bound else None
             array = _fitted(name, value, old)
@@ -55,8 +57,8 @@ class Scope(MutableMapping[str, LoDTensor]):
     def __reduce__(self) -> tuple[Any, ...]:
         return Scope, (), None, None, iter(self.items())
 
-    def bind(self, parameter: Parameter, device: Device, initialise: bool) -> Array:
-        """The live array of a parameter, on `device`."""
+    def value_for(self, parameter: Parameter, initialise: bool) -> Array:
+        """The value that a run would start from, not copied: the scope's, or else the initializer's."""
         name = parameter.name
         if name in self._arrays:
             value = self._arrays[name]
@@ -69,7 +71,11 @@ class Scope(MutableMapping[str, LoDTensor]):
             )
         if name in self._bound and value.dtype != parameter.dtype:
             raise InvalidError(f"{parameter!r} is in the scope as {value.dtype}")
-        array = _fitted(name, value, parameter)
+        return _fitted(name, value, parameter)
+
+    def bind(self, parameter: Parameter, device: Device, initialise: bool) -> Array:
+        """The live array of a parameter, on `device`."""
+        name, array = parameter.name, self.value_for(parameter, initialise)
         if array is not self._arrays.get(name) or device.place(array) is not array:
             self._arrays[name] = device.copy(array)
             self.version += 1
@@ -86,7 +92,7 @@ class Scope(MutableMapping[str, LoDTensor]):
 def _fitted(name: str, value: Any, model: Any) -> Array:
     """`value` as an array, with the dtype and shape of `model` if there is one."""
     try:
-        array = as_array(value.data if isinstance(value, LoDTensor) else value, getattr(model, "dtype", None))
+        array = as_array(unpacked(value, 0)[0], getattr(model, "dtype", None))
         if model is not None and array.shape != model.shape:
             raise InvalidError(f"expected shape {list(model.shape)}, but the value has {list(array.shape)}")
     except MiniflowError as error:

@@ -1,31 +1,39 @@
 """LoDTensor: an array whose rows are cut into sequences."""
 
-from collections.abc import Iterable
+import struct
+from collections import deque
+from collections.abc import Iterable, Mapping, Set
+from contextlib import suppress
 from itertools import chain, pairwise
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from miniflow.core import arrow, pytorch
+from miniflow.core.device import to_host
 from miniflow.core.dtypes import Array, as_array
 from miniflow.core.errors import InvalidError, OutOfRangeError, WrongTypeError
-from miniflow.core.lod import LoD, checked_lod, frozen, integer_levels, offsets_of, ranges, show
+from miniflow.core.lod import LoD, Offsets, checked_lod, frozen, integer_levels, offsets_of, ranges, show
+from miniflow.core.optional import is_instance
+
+_BLOCK = 4096  # numbers that `from_sequences` converts at a time
 
 
 class LoDTensor:
     """Sequences of different lengths, stored back to back without padding.
 
     `lod` holds levels of offsets, outermost first. The last level indexes the rows of `array`, and
-    each other level indexes the sequences of the next. The array is not copied.
+    each other level indexes the sequences of the next. The array is not copied. It may also come
+    from Arrow, PyTorch or any library that speaks DLPack, and keeps its own LoD unless one is given.
     """
 
     __slots__ = ("_lod", "data")
 
     def __init__(self, array: ArrayLike, lod: Iterable[ArrayLike] = ()) -> None:
-        self.data: Array = as_array(array.data if isinstance(array, LoDTensor) else array)
-        self._lod = checked_lod(lod, self.data.shape)
-        if isinstance(array, LoDTensor) and not self._lod:
-            self._lod = array.lod
+        data, own = unpacked(array)
+        self.data: Array = as_array(data)
+        self._lod: LoD = checked_lod(lod, self.data.shape) or own
 
     @classmethod
     def trusted(cls, data: Array, lod: LoD = ()) -> Self:
@@ -59,7 +67,34 @@ class LoDTensor:
                 lod.append(offsets_of(np.fromiter(map(len, sequences), np.int64, len(sequences))))
         except TypeError:
             raise InvalidError(f"expected sequences nested {lod_level} deep around the rows") from None
-        return cls(as_array(_joined(sequences), dtype), lod)
+        return cls(as_array(_joined(sequences, lod[-1]), dtype), lod)
+
+    @classmethod
+    def from_arrow(cls, array: Any, lod_level: int | None = None) -> Self:
+        """View an Arrow array. Its lists become levels, and inner fixed-size lists the axes of a row.
+
+        With `lod_level`, that many outer lists are levels, and each deeper one must have one length.
+        """
+        if lod_level is not None and (not isinstance(lod_level, int) or lod_level < 0):
+            raise InvalidError(f"lod_level must be a whole number from 0 up, but is {lod_level!r}")
+        data, lod = arrow.from_arrow(array, lod_level)
+        if lod_level is not None and len(lod) != lod_level:
+            raise InvalidError(f"expected lists nested {lod_level} deep, but the Arrow array has {len(lod)}")
+        return cls.trusted(data, lod)
+
+    def to_arrow(self) -> Any:
+        """An Arrow view: a large list for each level, and a fixed-size list for each axis of a row."""
+        return arrow.to_arrow(np.asarray(self), self._lod)
+
+    @classmethod
+    def from_torch(cls, nested: Any) -> Self:
+        """View a nested or plain PyTorch tensor, outside autograd. Gaps between sequences take a copy."""
+        data, lod = pytorch.from_torch(nested)
+        return cls.trusted(as_array(data), lod)
+
+    def to_torch(self) -> Any:
+        """A PyTorch view: a jagged nested tensor, or a plain one when dense. Read-only data is copied."""
+        return pytorch.to_torch(self.data, self._lod)
 
     @property
     def lod(self) -> LoD:
@@ -76,11 +111,16 @@ class LoDTensor:
     @property
     def count(self) -> int:
         """The number of outermost sequences, or of rows when dense."""
+        if not self.data.ndim:
+            raise InvalidError("a 0-D tensor has no rows")
         return len(self._lod[0]) - 1 if self._lod else len(self.data)
 
     def take(self, indices: ArrayLike) -> Self:
         """The outermost sequences (rows when dense) at `indices`, copied in that order."""
-        picked = as_array(indices, np.int64).ravel()
+        given = to_host(LoDTensor(indices).data)
+        if given.dtype == bool:
+            raise WrongTypeError("expected indices, but got a mask; pass np.flatnonzero(mask)")
+        picked = as_array(given, np.int64).ravel()
         if picked.size and not 0 <= picked.min() <= picked.max() < self.count:
             bad = picked[(picked < 0) | (picked >= self.count)][0]
             raise OutOfRangeError(f"index {bad} is outside a tensor of {self.count} sequences")
@@ -89,7 +129,9 @@ class LoDTensor:
             starts = offsets[picked]
             lod.append(frozen(offsets_of(offsets[picked + 1] - starts)))
             picked = ranges(starts, lod[-1])
-        return self.trusted(self.data.take(picked, axis=0), tuple(lod))
+        # NumPy's `take` is the faster gather, but it first copies the whole of a strided array.
+        rows = self.data.take(picked, axis=0) if self.data.flags.c_contiguous else self.data[picked]
+        return self.trusted(rows, tuple(lod))
 
     def tolist(self) -> Any:
         """The values as lists, nested by sequence."""
@@ -99,8 +141,14 @@ class LoDTensor:
         return items
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        host = self.data if isinstance(self.data, np.ndarray) else self.data.get()
-        return np.asarray(host, dtype, copy=copy)
+        return np.asarray(to_host(self.data), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """The rows alone: DLPack has no place for a LoD."""
+        return self.data.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.data.__dlpack_device__()
 
     def __float__(self) -> float:
         if self.data.size != 1:
@@ -115,12 +163,62 @@ class LoDTensor:
         return f"LoDTensor({np.array2string(np.asarray(self), separator=', ', prefix='LoDTensor(')}{lod})"
 
 
-def _joined(sequences: list[Any]) -> ArrayLike:
+def unpacked(value: Any, lod_level: int | None = None) -> tuple[Any, LoD]:
+    """Any library's tensor as something for `as_array`, and its checked LoD.
+
+    `lod_level` settles what Arrow leaves open: which of its lists are levels.
+    """
+    if isinstance(value, LoDTensor):
+        return value.data, value.lod
+    if isinstance(value, np.ndarray | list) or is_instance(value, "cupy", "ndarray"):
+        return value, ()
+    if is_instance(value, "pyarrow", "Array", "ChunkedArray"):
+        return arrow.from_arrow(value, lod_level)
+    if is_instance(value, "torch", "Tensor"):
+        return pytorch.from_torch(value)
+    return pytorch.from_dlpack(value) if hasattr(value, "__dlpack__") else value, ()
+
+
+def _joined(sequences: list[Any], offsets: Offsets) -> ArrayLike:
     """The rows of all sequences. Empty ones have no say in the dtype or the width."""
-    filled = list(filter(len, sequences)) or [s for s in sequences if isinstance(s, np.ndarray)][:1]
-    if not filled or not isinstance(filled[0], np.ndarray):
-        return list(chain.from_iterable(filled))
+    first = next(filter(len, sequences), None)
+    if first is None:
+        return next((sequence for sequence in sequences if isinstance(sequence, np.ndarray)), [])
+    if isinstance(first, list | tuple):
+        if type(first[0]) in (int, float) and (numbers := _packed(sequences, offsets, first[0])) is not None:
+            return numbers
+        return list(chain.from_iterable(sequences))
+    if isinstance(first, str | bytes | Mapping | Set):
+        raise WrongTypeError(f"expected sequences of numbers, but one is a {type(first).__name__}")
+    filled = list(filter(len, sequences))
+    if set(map(type, filled)) != {np.ndarray}:
+        filled = [_rows(sequence) for sequence in filled]
     try:
         return np.concatenate(filled)
     except (ValueError, TypeError) as error:
         raise InvalidError(f"all sequences must have rows of one shape: {error}") from None
+
+
+def _rows(sequence: Any) -> Array:
+    tensor = LoDTensor(sequence)
+    if tensor.lod:
+        raise InvalidError("expected sequences of rows, but one has a LoD of its own")
+    return tensor.data
+
+
+def _packed(sequences: list[Any], offsets: Offsets, example: float) -> np.ndarray | None:
+    """Lists of numbers of the example's type, as one array; None if they hold anything else.
+
+    `struct` reads Python's numbers several times as fast as NumPy. Blocks keep them in the cache.
+    """
+    code = "q" if type(example) is int else "d"
+    numbers = np.empty(offsets[-1], np.int64 if code == "q" else np.float64)
+    starts = np.unique(offsets.searchsorted(np.arange(0, len(numbers), _BLOCK))).tolist()
+    with suppress(struct.error, TypeError):
+        for start, stop in pairwise([*starts, len(sequences)]):
+            flat: list[Any] = []
+            deque(map(flat.extend, sequences[start:stop]), 0)
+            layout = struct.Struct(f"{offsets[stop] - offsets[start]}{code}")
+            numbers[offsets[start] : offsets[stop]] = np.frombuffer(layout.pack(*flat), numbers.dtype)
+        return numbers
+    return None

@@ -1,0 +1,154 @@
+"""The ranks of an MPI job, and the exchanges between them.
+
+Every exchange opens with a roll call, in which each rank says what it has come for. A rank that has ended,
+skipped a step or built another model is therefore an error on the others, where MPI alone would hang.
+"""
+
+import atexit
+import os
+import sys
+import time
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from miniflow.core.errors import MiniflowError
+from miniflow.core.optional import optional
+
+_LAUNCHER_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID")
+_ENDED = -1  # in a roll call, in place of a purpose
+
+
+class RankError(MiniflowError, RuntimeError):
+    """Ranks that are not doing the same thing."""
+
+
+class World:
+    """A job of one process, and the interface of any job. Arrays are contiguous and on the host."""
+
+    rank = local_rank = 0
+    size = 1
+    threads: int | None = None  # this rank's share of its machine's cores, if it has neighbours
+
+    def meet(self, purpose: str, number: int = 0) -> list[int]:
+        """Wait for all ranks, which must give the same purpose. Returns each one's number."""
+        return [number]
+
+    def sum(self, array: np.ndarray) -> None:
+        """Replace a vector by its sum over the ranks, with the same bits on each."""
+
+    def gather(self, rows: np.ndarray, counts: list[int]) -> None:
+        """Fill in the other ranks' parts of `rows`, where rank r's `counts[r]` rows follow rank r - 1's."""
+
+    def broadcast(self, array: np.ndarray) -> None:
+        """Replace an array by rank 0's."""
+
+
+class MPIWorld(World):
+    def __init__(self, mpi: Any) -> None:
+        _abort_on_errors()
+        self._mpi, self._comm = mpi, mpi.COMM_WORLD.Dup()  # apart from the user's own messages
+        self.rank, self.size = self._comm.rank, self._comm.size
+        machine = self._comm.Split_type(mpi.COMM_TYPE_SHARED)
+        self.local_rank = machine.rank
+        if machine.size > 1:
+            cores = (
+                os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+            )
+            users = Counter(core for theirs in machine.allgather(cores) for core in theirs)
+            self.threads = max(1, len(cores) // max(users[core] for core in cores))
+        machine.Free()
+        # MPI deletes this attribute when the user finalizes it. At exit it would be too late for Python.
+        key = mpi.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
+        mpi.COMM_SELF.Set_attr(key, True)
+        atexit.register(lambda: mpi.Is_finalized() or mpi.COMM_SELF.Delete_attr(key))
+
+    def _roll_call(self, purpose: int, number: int, pause: Callable[[], None]) -> list[list[int]]:
+        mine, answers = np.array([purpose, number], np.int64), np.empty((self.size, 2), np.int64)
+        request = self._comm.Iallgather(mine, answers)
+        while not request.Test():
+            pause()
+        return answers.T.tolist()
+
+    def _leave(self) -> None:
+        while set(self._roll_call(_ENDED, 0, lambda: time.sleep(0.005))[0]) != {_ENDED}:
+            pass
+
+    def meet(self, purpose: str, number: int = 0) -> list[int]:
+        code = zlib.crc32(purpose.encode())
+        purposes, numbers = self._roll_call(code, number, os.sched_yield)
+        if _ENDED in purposes:
+            raise RankError(
+                f"rank {purposes.index(_ENDED)} has ended, but rank {self.rank} still needs it; every rank "
+                "must run the same number of steps, so feed an empty batch to one that is out of data"
+            )
+        if len(set(purposes)) > 1:
+            all_purposes = self._comm.allgather(purpose)
+            other = next(rank for rank, theirs in enumerate(all_purposes) if theirs != purpose)
+            raise RankError(
+                f"the ranks built different programs, or one gave up a step: rank {self.rank} is to "
+                f"{purpose}, but rank {other} is to {all_purposes[other]}"
+            )
+        return numbers
+
+    def sum(self, array: np.ndarray) -> None:
+        # MPI does not promise that Allreduce rounds alike on all ranks, so each element is summed on one.
+        bounds = np.arange(self.size + 1) * len(array) // self.size
+        counts = np.diff(bounds).tolist()
+        mine = np.empty(counts[self.rank], array.dtype)
+        self._comm.Reduce_scatter(array, mine, counts)
+        self._comm.Allgatherv(mine, (array, counts))
+
+    def gather(self, rows: np.ndarray, counts: list[int]) -> None:
+        if rows.size:
+            width = rows.size // len(rows)
+            self._comm.Allgatherv(self._mpi.IN_PLACE, (rows, [count * width for count in counts]))
+
+    def broadcast(self, array: np.ndarray) -> None:
+        flat = array.reshape(-1)
+        for start in range(0, len(flat), 2**30):  # before MPI 4, a count has 32 bits
+            self._comm.Bcast(flat[start : start + 2**30])
+
+
+def _launched() -> bool:
+    return any(name in os.environ for name in _LAUNCHER_VARIABLES)
+
+
+def world() -> World:
+    """The job that this process is part of. A process that nothing suggests is a rank leaves MPI alone."""
+    return mpi_world() if _launched() or "mpi4py.MPI" in sys.modules else World()
+
+
+@cache
+def mpi_world() -> World:
+    """Join the job. All ranks must."""
+    mpi = optional("mpi4py.MPI", "training across processes")
+    return MPIWorld(mpi) if mpi.COMM_WORLD.size > 1 else World()
+
+
+@cache
+def _abort_on_errors() -> None:
+    """Make an uncaught exception end the whole job. Otherwise this rank would wait for the others to end."""
+    show = sys.excepthook
+
+    def abort(*exception: Any) -> None:
+        show(*exception)
+        mpi = sys.modules.get("mpi4py.MPI")
+        if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
+            try:
+                print(f"miniflow: rank {mpi.COMM_WORLD.rank} failed, which ends the job", file=sys.stderr)
+                sys.stderr.flush()
+                sys.stdout.flush()
+                time.sleep(0.2)  # the launcher drops the output that it has not yet passed on
+            finally:
+                mpi.COMM_WORLD.Abort(1)
+
+    sys.excepthook = abort
+
+
+if _launched():  # a rank may fail before it first needs the others
+    _abort_on_errors()

@@ -1,0 +1,133 @@
+"""Data-parallel training on MPI: `mpiexec -n 2 python train.py`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from miniflow.backward import append_backward
+from miniflow.core.dims import product
+from miniflow.core.errors import WrongTypeError
+from miniflow.core.program import Operation, Program, append_op, current_program, flatten
+from miniflow.core.variable import Variable
+from miniflow.core.world import World, mpi_world
+from miniflow.kernels.collective import share_cores
+from miniflow.ops.collective import c_allreduce_mean, c_allreduce_sum, c_sync_state
+from miniflow.ops.reductions import listed_axes
+from miniflow.optimizer import Optimizer, Pairs
+
+
+def _world() -> World:
+    return share_cores(mpi_world())
+
+
+def rank() -> int:
+    """This process's number in the job, from 0."""
+    return _world().rank
+
+
+def local_rank() -> int:
+    """This process's number on its machine, from 0: the GPU that it should take."""
+    return _world().local_rank
+
+
+def world_size() -> int:
+    """The number of processes in the job."""
+    return _world().size
+
+
+def data_parallel(optimizer: Optimizer) -> "DataParallel":
+    """An optimizer whose `minimize` trains one model across all ranks, each feeding its share of a batch."""
+    if not isinstance(optimizer, Optimizer):
+        raise WrongTypeError(f"expected an optimizer, such as SGD(0.1), but got {optimizer!r}")
+    _world()
+    return DataParallel(optimizer)
+
+
+@dataclass(eq=False)
+class DataParallel:
+    optimizer: Optimizer
+    loss: Variable | None = None  # to fetch, after `minimize`: the loss of the joined batch
+
+    def minimize(self, loss: Variable, parameters: Sequence[Variable | str] | None = None) -> Pairs:
+        """Returns (parameter, gradient) pairs, with the gradients of the joined batch."""
+        program = current_program(loss)
+        with program.building("optimize"):
+            joined = _on_joined_batch(program, program.var(loss))
+            pairs = _averaged(program, append_backward(joined, parameters))
+            self.optimizer.apply_gradients(pairs)
+            average = pairs[0][1].producer
+            assert average
+            average.inputs["After"] = _sync_first(program), joined
+        self.loss = joined
+        return pairs
+
+
+def _on_joined_batch(program: Program, loss: Variable) -> Variable:
+    """The loss again, with each of its sums and means over the batch taken over all ranks' batches."""
+    operations = program.needed([loss])[0]
+    sharded = {feed for feed in program.feeds if product(feed.dims).size != 1}
+    reductions = set()
+    for operation in operations:
+        if not sharded.isdisjoint(flatten(operation.inputs)):
+            if _reduces_rows(operation):
+                reductions.add(operation)
+            else:
+                sharded.update(flatten(operation.outputs))
+
+    # Only the loss's tail is built again: what follows the last values that have a row for each example.
+    tail = {loss}
+    for operation in reversed(operations):
+        outputs = flatten(operation.outputs)
+        if operation not in reductions and not tail.isdisjoint(outputs) and all(map(_fixed, outputs)):
+            tail.update(flatten(operation.inputs))
+    joined: dict[Variable, Variable] = {}
+    for operation in operations:
+        outputs = flatten(operation.outputs)
+        if tail.isdisjoint(outputs) or not all(map(_fixed, outputs)):
+            continue
+        if operation in reductions:
+            (out,), batch = outputs, operation.inputs["X"]
+            joined[out] = (
+                c_allreduce_sum(out) if operation.type == "reduce_sum" else c_allreduce_mean(out, batch)
+            )
+        elif not operation.forward and not joined.keys().isdisjoint(flatten(operation.inputs)):
+            inputs = {
+                slot: [joined.get(variable, variable) for variable in flatten({slot: held})]
+                for slot, held in operation.inputs.items()
+            }
+            joined.update(
+                zip(outputs, flatten(append_op(operation.type, inputs, operation.attrs)), strict=True)
+            )
+    return joined.get(loss, loss)
+
+
+def _fixed(variable: Variable) -> bool:
+    return -1 not in variable.shape
+
+
+def _reduces_rows(operation: Operation) -> bool:
+    if operation.type not in ("mean", "reduce_mean", "reduce_sum") or not _fixed(operation.outputs["Out"]):
+        return False
+    axes, count = operation.attrs.get("dim"), len(operation.inputs["X"].dims)
+    return count > 0 and (axes is None or 0 in [axis % count for axis in listed_axes(axes, count)])
+
+
+def _averaged(program: Program, pairs: Pairs) -> Pairs:
+    """The gradients' means over the ranks, which take over their names."""
+    means: dict[Variable, Variable] = {}
+    for dtype in sorted({grad.dtype for _, grad in pairs}):
+        grads = [grad for _, grad in pairs if grad.dtype == dtype]
+        means.update(zip(grads, flatten(append_op("c_average_gradients", {"X": grads})), strict=True))
+    for grad, mean in means.items():
+        name = grad.name
+        grad.named(program.unique_name(f"{name}.local"))
+        mean.named(name)
+    return [(param, means[grad]) for param, grad in pairs]
+
+
+def _sync_first(program: Program) -> Variable:
+    """Open each step with a sync of all its state, which is known only now that the updates are appended."""
+    updates = [v for op in program.operations if op.updates_state for v in flatten(op.outputs)]
+    reached = program.needed(updates)[1]
+    done = c_sync_state([p for p in program.parameters if p in reached])
+    program.operations.insert(0, program.operations.pop())
+    return done

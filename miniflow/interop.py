@@ -1,0 +1,152 @@
+"""miniflow graphs inside PyTorch models."""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+from miniflow.backward import gradients
+from miniflow.core import pytorch
+from miniflow.core.dtypes import FLOATS
+from miniflow.core.errors import InvalidError, WrongTypeError
+from miniflow.core.leaves import data
+from miniflow.core.lod import LoD
+from miniflow.core.optional import optional
+from miniflow.core.program import Program
+from miniflow.core.scope import Scope
+from miniflow.core.tensor import LoDTensor
+from miniflow.core.variable import Variable
+from miniflow.runtime.executor import Executor
+
+Variables = Variable | str | Sequence[Variable | str]
+
+
+def torch_function(
+    program: Program, inputs: Variables, outputs: Variables, scope: Scope | None = None
+) -> Callable[..., Any]:
+    """The graph from the feeds `inputs` to `outputs`, as a function that PyTorch can differentiate.
+
+    It takes a tensor for each input, nested where that is ragged. It returns a tensor for each output: a
+    tuple of them, or the only one. Parameters are constants, read from `scope`. Backward computes again
+    what it needs of forward, so only the inputs stay alive.
+    """
+    graph = _Graph(program, inputs, outputs, scope)
+    torch, function = optional("torch", "torch_function"), _autograd_function()
+
+    def call(*values: Any) -> Any:
+        if len(values) != len(graph.inputs):
+            names = ", ".join(repr(variable.name) for variable in graph.inputs)
+            raise WrongTypeError(f"expected a tensor for each of {names}, but got {len(values)}")
+        tensors = [value if torch.is_tensor(value) else LoDTensor(value) for value in values]
+        given = [
+            pytorch.packed(t) if torch.is_tensor(t) else (pytorch.to_torch(t.data, ()), t.lod)
+            for t in tensors
+        ]
+        lods: list[LoD] = []  # of the outputs
+        rows = function.apply(graph, [lod for _, lod in given], lods, *(rows for rows, _ in given))
+        packed = [
+            t for t in tensors if torch.is_tensor(t) and t.layout == torch.jagged and t.lengths() is None
+        ]
+        results = tuple(pytorch.nested(*pair, peers=packed) for pair in zip(rows, lods, strict=True))
+        return results if len(results) > 1 else results[0]
+
+    return call
+
+
+class _Graph:
+    """Runs a program forward, and backward for any choice of inputs and outputs."""
+
+    def __init__(self, program: Program, inputs: Variables, outputs: Variables, scope: Scope | None) -> None:
+        if not isinstance(program, Program):
+            raise WrongTypeError(f"expected a Program, but got a {type(program).__name__}")
+        self.inputs, self.outputs = (
+            [*map(program.var, [given] if isinstance(given, Variable | str) else given)]
+            for given in (inputs, outputs)
+        )
+        self.program = program.prune(self.outputs)
+        self.program.for_test = program.for_test  # pruning only serves to drop the updates
+        self.scope = Scope() if scope is None else scope
+        self._check(program, scope is not None)
+        self.executor = cache(lambda device: Executor(device, self.scope))
+        self.backward_program = cache(self._differentiate)
+
+    def _check(self, program: Program, given_scope: bool) -> None:
+        if not self.outputs or len(set(self.inputs)) < len(self.inputs):
+            raise InvalidError("expected at least one output, and each input once")
+        for variable in set(self.inputs) - set(program.feeds):
+            raise InvalidError(f"an input must be declared with mf.data, but got {variable!r}")
+        for variable in set(self.program.feeds) - set(self.inputs):
+            raise InvalidError(f"the outputs need {variable!r}, which is not among the inputs")
+        for variable in self.outputs:
+            if variable.lod_level > 1:
+                raise InvalidError(
+                    f"a PyTorch nested tensor has one ragged axis, but an output is {variable!r}"
+                )
+        for parameter in self.program.parameters:
+            if parameter not in self.scope and (given_scope or program.for_test):
+                raise InvalidError(f"{parameter!r} has no value; pass a scope that holds it")
+        advanced = {v.updates for v in program.variables}
+        for parameter in self.program.parameters:
+            if parameter in advanced and parameter.dtype not in FLOATS and not program.for_test:
+                raise InvalidError(
+                    f"the outputs need {parameter!r}, a counter such as dropout's that no call would advance; "
+                    "wrap program.clone(for_test=True), or feed the seed"
+                )
+
+    def _differentiate(
+        self, wrt: tuple[Variable, ...], targets: tuple[Variable, ...]
+    ) -> tuple[Program, list[Variable], list[Variable]]:
+        """A program with a feed for the gradient of each target: (program, those feeds, the gradients)."""
+        with self.program.clone() as program:
+            seeds = [data(program.unique_name("gradient"), t.shape, t.dtype) for t in targets]
+            return program, seeds, gradients(targets, wrt, seeds)
+
+    def run(
+        self, program: Program, feed: dict[Variable, Any], lods: list[LoD], fetches: list[Variable]
+    ) -> Any:
+        """`feed` holds PyTorch tensors, and `lods` the LoDs of the first of them."""
+        devices = {str(tensor.device) for tensor in feed.values()}
+        device = max(devices - {"cpu"}, default="cpu")
+        lods = lods + [()] * (len(feed) - len(lods))
+        arrays = {
+            variable.name: LoDTensor.trusted(pytorch.from_torch(tensor)[0], lod)
+            for (variable, tensor), lod in zip(feed.items(), lods, strict=True)
+            if variable in program
+        }
+        return self.executor(device).run(program, arrays, fetches)
+
+
+@cache
+def _autograd_function() -> Any:
+    """Nested tensors stay outside it: it sees their rows, which PyTorch unpacks and packs differentiably."""
+    torch = optional("torch", "torch_function")
+
+    class Miniflow(torch.autograd.Function):  # type: ignore[name-defined]
+        @staticmethod
+        def forward(ctx: Any, graph: _Graph, lods: list[LoD], made: list[LoD], *rows: Any) -> Any:
+            results = graph.run(
+                graph.program, dict(zip(graph.inputs, rows, strict=True)), lods, graph.outputs
+            )
+            made += [result.lod for result in results]
+            ctx.graph, ctx.lods = graph, lods
+            ctx.save_for_backward(*rows)
+            ctx.set_materialize_grads(False)
+            return tuple(pytorch.to_torch(result.data, ()) for result in results)
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx: Any, *incoming: Any) -> Any:
+            graph: _Graph = ctx.graph
+            feed = dict(zip(graph.inputs, ctx.saved_tensors, strict=True))
+            wanted = zip(graph.inputs, ctx.needs_input_grad[3:], strict=True)
+            wrt = tuple(variable for variable, needed in wanted if needed and variable in graph.program)
+            arrived = [pair for pair in zip(graph.outputs, incoming, strict=True) if pair[1] is not None]
+            found = {}
+            if wrt and arrived:
+                targets, weights = zip(*arrived, strict=True)
+                program, seeds, fetches = graph.backward_program(wrt, targets)
+                results = graph.run(program, feed | dict(zip(seeds, weights, strict=True)), ctx.lods, fetches)
+                for variable, result in zip(wrt, results, strict=True):
+                    found[variable] = pytorch.to_torch(result.data, ()).to(feed[variable].device)
+            return None, None, None, *map(found.get, graph.inputs)
+
+    return Miniflow

@@ -1,0 +1,67 @@
+"""Replacing a file atomically and durably."""
+
+import glob
+import os
+import platform
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from miniflow.core.errors import MiniflowError
+
+
+class FileError(MiniflowError, OSError):
+    """A file that cannot be read or written."""
+
+
+class MissingFileError(FileError, FileNotFoundError):
+    """A file or directory that does not exist."""
+
+
+def file_error(action: str, cause: Exception) -> FileError:
+    kind = MissingFileError if isinstance(cause, FileNotFoundError) else FileError
+    error = kind(f"{action}: {getattr(cause, 'strerror', None) or cause}")
+    error.errno = getattr(cause, "errno", None)
+    return error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a path to write to. If the block ends well, that file is synced and takes `path`'s place."""
+    target = Path(os.path.realpath(path))  # a link keeps pointing at the file
+    if target.exists() and not target.is_file():
+        raise FileError("it is not a regular file")
+    prefix = f".miniflow-saving-{platform.node()}-"
+    _remove_abandoned(target.parent, prefix)
+    # A directory, since the writer may make temporary files of its own.
+    with tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", dir=target.parent) as directory:
+        temporary = Path(directory, "new")
+        temporary.touch()
+        mode = (target if target.exists() else temporary).stat().st_mode  # the old file's, or the umask's
+        yield temporary
+        _sync(temporary)
+        temporary.chmod(mode)
+        temporary.replace(target)
+    _sync(target.parent)
+
+
+def _remove_abandoned(parent: Path, prefix: str) -> None:
+    """Remove what killed saves on this machine left behind."""
+    for directory in parent.glob(f"{glob.escape(prefix)}*"):
+        with suppress(ValueError, OverflowError, PermissionError):
+            try:
+                os.kill(
+                    int(directory.name.removeprefix(prefix).partition("-")[0]), 0
+                )  # only asks if it lives
+            except ProcessLookupError:
+                shutil.rmtree(directory, ignore_errors=True)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

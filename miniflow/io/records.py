@@ -1,0 +1,214 @@
+"""A program as JSON. It lists what the user declared and called; loading infers the rest again."""
+
+import dataclasses
+import secrets
+from typing import Any, Literal, NoReturn
+
+import numpy as np
+import pydantic
+from pydantic import NonNegativeInt, StrictInt
+from pydantic_core import to_json
+
+from miniflow.core import initializer
+from miniflow.core.errors import InvalidError, NotFoundError
+from miniflow.core.leaves import data, parameter
+from miniflow.core.program import Operation, Program, Role, Slots, flatten
+from miniflow.core.registry import registry
+from miniflow.core.variable import Initializer, Parameter, Variable, grad_var_name
+
+VERSION = 1
+
+Names = dict[str, str | tuple[str, ...]]  # slot -> a variable's name, or those of a list slot
+
+
+class Record(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", ser_json_inf_nan="strings", defer_build=True)
+
+
+class FeedRecord(Record):
+    name: str
+    shape: list[int]
+    dtype: str
+    lod_level: int
+
+
+class InitializerRecord(Record):
+    type: Literal["Constant", "Normal", "Uniform", "Xavier"]
+    arguments: dict[str, StrictInt | float]
+
+
+class ParameterRecord(Record):
+    name: str
+    shape: list[int]
+    dtype: str
+    trainable: bool
+    seed: list[NonNegativeInt]
+    init: InitializerRecord | None = None  # None for an array or a function
+
+
+class OperationRecord(Record):
+    type: str
+    inputs: Names
+    outputs: Names
+    attrs: dict[str, Any] = {}
+    role: Role = "forward"
+    forward: NonNegativeInt | None = None  # for a grad op: the index of the operation that it differentiates
+
+
+class ProgramRecord(Record):
+    seed: NonNegativeInt
+    changes: NonNegativeInt  # with the seed, it seeds the parameters that are declared next
+    for_test: bool
+    feeds: list[FeedRecord]
+    parameters: list[ParameterRecord]
+    operations: list[OperationRecord]
+
+
+class Versioned(pydantic.BaseModel):
+    """What every version of the format shares."""
+
+    model_config = pydantic.ConfigDict(defer_build=True)
+    version: pydantic.PositiveInt
+
+
+class FileRecord(Record):
+    version: int
+    program: ProgramRecord
+    checksums: dict[str, int] = {}  # the CRC-32 of each tensor's bytes
+
+
+def describe(program: Program, parameters: list[Parameter]) -> ProgramRecord:
+    indices: dict[Operation | None, int] = {op: index for index, op in enumerate(program.operations)}
+    return ProgramRecord(
+        seed=program.seed,
+        changes=program.version,
+        for_test=program.for_test,
+        feeds=[
+            FeedRecord(name=v.name, shape=list(v.shape), dtype=v.dtype, lod_level=v.lod_level)
+            for v in program.feeds
+        ],
+        parameters=[*map(_describe_parameter, parameters)],
+        operations=[_describe_operation(op, indices.get(op.forward)) for op in program.operations],
+    )
+
+
+def _describe_parameter(p: Parameter) -> ParameterRecord:
+    init, kind = None, type(p.init)
+    if kind.__module__ == initializer.__name__ and dataclasses.is_dataclass(p.init):
+        arguments = {name: np.asarray(value) for name, value in vars(p.init).items()}
+        if not any(value.ndim for value in arguments.values()):
+            numbers = {name: value.item() for name, value in arguments.items()}
+            init = InitializerRecord.model_validate({"type": kind.__name__, "arguments": numbers})
+    return ParameterRecord(
+        name=p.name, shape=list(p.shape), dtype=p.dtype, trainable=p.trainable, seed=list(p.seed), init=init
+    )
+
+
+def _describe_operation(operation: Operation, forward: int | None) -> OperationRecord:
+    attrs = {} if operation.forward else dict(operation.attrs)
+    try:
+        to_json(attrs)
+    except ValueError as error:
+        raise InvalidError(f"its attributes cannot be saved as JSON: {error}").at(operation) from None
+    return OperationRecord(
+        type=operation.type,
+        inputs=_names(operation.inputs),
+        outputs=_names(operation.outputs),
+        attrs=attrs,
+        role=operation.role,
+        forward=forward,
+    )
+
+
+def _names(slots: Slots) -> Names:
+    return {
+        slot: tuple(v.name for v in held) if isinstance(held, tuple) else held.name
+        for slot, held in slots.items()
+    }
+
+
+def rebuild(record: ProgramRecord) -> Program:
+    """Build the program as a user would, so that every op checks its inputs again."""
+    with Program(record.seed) as program:
+        for feed in record.feeds:
+            data(feed.name, feed.shape, feed.dtype, feed.lod_level)
+        for saved in record.parameters:
+            declared = parameter(saved.name, saved.shape, saved.dtype, _initializer(saved), saved.trainable)
+            declared.seed = tuple(saved.seed)
+    for step in record.operations:
+        with program.building(step.role):
+            _name_outputs(_append(program, step), step.outputs)
+    program.for_test, program.version = record.for_test, record.changes
+    return program
+
+
+def _initializer(saved: ParameterRecord) -> Initializer:
+    return getattr(initializer, saved.init.type)(**saved.init.arguments) if saved.init else _Lost(saved.name)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Lost:
+    """Stands for an initializer that a file cannot hold."""
+
+    name: str
+
+    def __call__(self, *_: object) -> NoReturn:
+        raise NotFoundError(
+            f"parameter {self.name!r} is not in the scope, and its initializer, an array or a function, "
+            "was not saved; use the scope that `load` returned"
+        )
+
+
+def _append(program: Program, step: OperationRecord) -> Operation:
+    inputs = {
+        slot: tuple(map(program.var, held)) if isinstance(held, tuple) else program.var(held)
+        for slot, held in step.inputs.items()
+    }
+    if step.forward is not None:
+        return _append_grad(program.operations[step.forward], step, inputs)
+    if step.type not in registry.ops:
+        raise NotFoundError(
+            f"the op {step.type!r} is not registered; import the module that defines it first"
+        )
+    return registry.op(step.type).append(inputs, step.attrs)
+
+
+def _append_grad(forward: Operation, step: OperationRecord, inputs: Slots) -> Operation:
+    """A grad op has no checks of its own, and its kernels trust that its inputs are the forward op's."""
+    grad = getattr(forward.op, "grad", None)
+    if grad is None or grad.type != step.type:
+        raise InvalidError(f"{step.type!r} is not the gradient of {forward.type}")
+    visible = forward.inputs | forward.outputs
+    arriving = {grad_var_name(slot): output for slot, output in forward.outputs.items()}
+    for slot, held in inputs.items():
+        if not (_alike(held, arriving[slot]) if slot in arriving else held == visible.get(slot)):
+            raise InvalidError(f"input {slot!r} of {step.type} does not fit its forward operation")
+    wrt = [slot for slot in forward.inputs if grad_var_name(slot) in step.outputs]
+    return grad.append(forward, inputs, wrt)
+
+
+def _alike(gradient: object, variable: Variable) -> bool:
+    return isinstance(gradient, Variable) and (gradient.dims, gradient.dtype) == (
+        variable.dims,
+        variable.dtype,
+    )
+
+
+def _name_outputs(operation: Operation, names: Names) -> None:
+    """Outputs that an op has gained since the file was saved keep names that nothing else can have."""
+    for output in flatten(operation.outputs):
+        output.named(secrets.token_hex(8))
+    for slot, held in names.items():
+        if slot not in operation.outputs:
+            raise InvalidError(f"{operation.type} has no output {slot!r}")
+        for output, name in zip(flatten({slot: operation.outputs[slot]}), flatten({slot: held}), strict=True):
+            output.named(name)
+
+
+def check_copy(program: Program, copy: Program) -> None:
+    """Raise unless the attributes came through JSON unchanged."""
+    for original, loaded in zip(program.operations, copy.operations, strict=True):
+        for name, value in original.attrs.items():
+            if to_json(value) != to_json(loaded.attrs[name]):
+                message = f"attribute {name!r} is {value!r}, but would load as {loaded.attrs[name]!r}"
+                raise InvalidError(message).at(original)

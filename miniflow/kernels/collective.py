@@ -1,0 +1,161 @@
+"""Kernels that exchange tensors between ranks. CUDA tensors pass through the host."""
+
+import weakref
+from collections.abc import Callable
+from functools import cache
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+from miniflow import jit
+from miniflow.core.device import Device, to_host
+from miniflow.core.dims import Dim
+from miniflow.core.dtypes import DTYPES, NUMBERS, Array
+from miniflow.core.leaves import given_name
+from miniflow.core.optional import optional
+from miniflow.core.world import World, world
+from miniflow.kernels.lookup import merged
+from miniflow.ops import collective as ops
+
+
+@cache
+def share_cores(ranks: World) -> World:
+    """Keep this rank's kernels and BLAS to its share of the machine."""
+    if ranks.threads:
+        from miniflow.jit.cpu import pool
+
+        pool.limit(ranks.threads)
+        controller = optional("threadpoolctl", "sharing cores between ranks").ThreadpoolController()
+        for library in controller.lib_controllers:
+            library.set_num_threads(min(library.num_threads, ranks.threads))
+    return ranks
+
+
+def _on_host(device: Device, exchange: Callable[..., None], array: Array, *arguments: Any) -> None:
+    """Apply an exchange that works in place."""
+    host = to_host(array)
+    exchange(host, *arguments)
+    if host is not array:
+        array[...] = device.place(host)
+
+
+def _whatever_is_fetched(ctx: jit.Context, out: jit.Tensor) -> None:
+    """Keep the steps that make `out`. Dropping them on some ranks would leave the others waiting."""
+    ctx.call(lambda _: None, out, writes=[])
+
+
+def _sum(ranks: World, device: Device, x: Array, out: Array) -> None:
+    ranks.meet(f"sum {x.dtype} {list(x.shape)}")
+    out[...] = x
+    _on_host(device, ranks.sum, out.reshape(-1))
+
+
+@jit.kernel(ops.c_allreduce_sum, NUMBERS)
+def allreduce_sum(ctx: jit.Context) -> None:
+    out = ctx.output("Out")
+    ctx.call(_sum, share_cores(world()), ctx.device, ctx.input("X"), out, writes=[out])
+    _whatever_is_fetched(ctx, out)
+
+
+def _weighted_mean(ranks: World, device: Device, x: Array, count: int, out: Array) -> None:
+    total = sum(ranks.meet(f"weigh a mean {list(x.shape)}", count))
+    out[...] = x * (count / total) if count else 0 if total else np.nan  # an empty rank's X is NaN
+    _sum(ranks, device, out, out)
+
+
+@jit.kernel(ops.c_allreduce_mean)
+def allreduce_mean(ctx: jit.Context) -> None:
+    out, count = ctx.output("Out"), ctx.input("Batch").size
+    ctx.call(_weighted_mean, share_cores(world()), ctx.device, ctx.input("X"), count, out, writes=[out])
+    _whatever_is_fetched(ctx, out)
+
+
+def _weighted_gradient(ranks: World, device: Device, d_out: Array, count: int, d_x: Array) -> None:
+    total = sum(ranks.meet(f"weigh the gradient of a mean {list(d_out.shape)}", count))
+    _sum(ranks, device, d_out, d_x)
+    d_x[...] = d_x * (count / total) if count else 0
+
+
+@jit.kernel(ops.c_allreduce_mean.grad)
+def allreduce_mean_grad(ctx: jit.Context) -> None:
+    d_x, count = ctx.grad("X"), ctx.input("Batch").size
+    ctx.call(_weighted_gradient, share_cores(world()), ctx.device, ctx.grad("Out"), count, d_x, writes=[d_x])
+
+
+@jit.kernel(ops.c_average_gradients)
+def average_gradients(ctx: jit.Context) -> None:
+    ranks = share_cores(world())
+    outputs = ctx.outputs("Out") + (ctx.outputs("Rest") if ctx.has_output("Rest") else [])
+    dense = []
+    for x, out in zip(ctx.inputs("X"), outputs, strict=True):
+        if rows := ctx.sparse(x):
+            ctx.set_sparse(out, _average_rows(ctx, ranks, *merged(ctx, rows, x)))
+        else:
+            dense.append((x, out))
+    if dense:
+        _average_bucket(ctx, ranks, *zip(*dense, strict=True))
+
+
+def _average_bucket(
+    ctx: jit.Context, ranks: World, inputs: tuple[jit.Tensor, ...], outputs: tuple[jit.Tensor, ...]
+) -> None:
+    size = Dim.computed(lambda *sizes: sum(sizes), *(x.size for x in inputs))
+    bucket, xp, device = ctx.temporary([size], inputs[0].dtype), ctx.xp, ctx.device
+
+    def average(bucket: Array, *arrays: Array) -> None:
+        sources, results = arrays[: len(inputs)], arrays[len(inputs) :]
+        bounds = pairwise(accumulate((source.size for source in sources), initial=0))
+        parts = [bucket[start:stop] for start, stop in bounds]
+        for source, part in zip(sources, parts, strict=True):
+            xp.multiply(source.reshape(-1), 1 / ranks.size, out=part)
+        ranks.meet(f"average {len(bucket)} dense {bucket.dtype} gradients")
+        _on_host(device, ranks.sum, bucket)
+        for result, part in zip(results, parts, strict=True):
+            result[...] = part.reshape(result.shape)
+
+    ctx.call(average, bucket, *inputs, *outputs, writes=[bucket, *outputs])
+
+
+def _average_rows(ctx: jit.Context, ranks: World, ids: jit.Tensor, values: jit.Tensor) -> jit.SparseRows:
+    """Every rank's rows, in the order of the ranks, so that all of them add up the same bits."""
+    counts, xp, device = ctx.temporary([ranks.size], "int64"), ctx.xp, ctx.device
+
+    def count(rows: int, width: int, counts: Array) -> None:
+        counts[...] = device.place(np.array(ranks.meet(f"average {values.dtype} rows of {width}", rows)))
+
+    ctx.call(count, values.rows, values.width, counts, writes=[counts])
+    total = Dim.computed(lambda counts: int(counts.sum()), counts)
+    all_ids, all_values = ctx.temporary([total], "int64"), ctx.temporary([total, values.width], values.dtype)
+
+    def gather(counts: Array, ids: Array, values: Array, all_ids: Array, all_values: Array) -> None:
+        sizes = counts.tolist()
+        mine = slice(sum(sizes[: ranks.rank]), sum(sizes[: ranks.rank + 1]))
+        all_ids[mine] = ids
+        xp.multiply(values, 1 / ranks.size, out=all_values[mine])
+        _on_host(device, ranks.gather, all_ids, sizes)
+        _on_host(device, ranks.gather, all_values, sizes)
+
+    ctx.call(gather, counts, ids, values, all_ids, all_values, writes=[all_ids, all_values])
+    return jit.SparseRows(((all_ids, all_values),))
+
+
+@jit.kernel(ops.c_sync_state, DTYPES)
+def sync_state(ctx: jit.Context) -> None:
+    ranks, device = share_cores(world()), ctx.device
+    state = [x for x in ctx.inputs("X") if x.storage.kind == "state"]
+    names = [f"{given_name(x.storage.source.name)} {x.dtype} {list(x.dims)}" for x in state]
+    purpose = f"start a step on {', '.join(names)}"
+    synced: list[Callable[[], Array]] = [lambda: None] * len(state)  # assigning replaces a scope's array
+
+    def sync(*arrays: Array) -> None:
+        fresh = [array is not seen() for array, seen in zip(arrays, synced, strict=True)]
+        if any(ranks.meet(purpose, any(fresh))):
+            anywhere = np.array(fresh, np.int64)
+            ranks.sum(anywhere)
+            for index in np.flatnonzero(anywhere):
+                _on_host(device, ranks.broadcast, arrays[index])
+                synced[index] = weakref.ref(arrays[index])
+
+    if ranks.size > 1:
+        ctx.call(sync, *state, writes=[])
