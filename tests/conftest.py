@@ -25,9 +25,10 @@ def emulated(monkeypatch):
     """Puts the emulator in CuPy's place, and returns it."""
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("the CUDA emulator needs g++ on Linux")
-    from emulator import cupy
+    from emulator import cupy, machine
 
     monkeypatch.setitem(sys.modules, "cupy", cupy)
+    monkeypatch.setattr("miniflow.kernels.cudnn.library", lambda: machine.support_library("cudnn.cpp"))
     yield cupy
     cupy.synchronize()  # a fault in a kernel that nothing waited for
 

@@ -62,10 +62,15 @@ def load(code, mode=ctypes.RTLD_LOCAL):
 
 
 @functools.cache
-def machine():
-    source = (HERE / "machine.cpp").read_text()
+def support_library(name, mode=ctypes.RTLD_LOCAL):
+    source = (HERE / name).read_text()
     code = cache.fetch(cache.key(version(), source), lambda: _compile(source, ["-O2", "-U_FORTIFY_SOURCE"]))
-    library = load(code, ctypes.RTLD_GLOBAL)
+    return load(code, mode)
+
+
+@functools.cache
+def machine():
+    library = support_library("machine.cpp", ctypes.RTLD_GLOBAL)
     pointer = ctypes.c_void_p
     library.launch.argtypes, library.launch.restype = [pointer, *[ctypes.c_uint] * 7, *[pointer] * 3], None
     library.allocated.argtypes, library.freed.argtypes = [pointer, ctypes.c_size_t], [pointer]
