@@ -1,6 +1,6 @@
 """miniflow: operators, gradients and fast kernels for variable-length sequences, without padding."""
 
-from miniflow import jit, kernels, layers, optimizer, testing
+from miniflow import distributed, interop, jit, kernels, layers, optimizer, testing
 from miniflow.backward import append_backward, gradients
 from miniflow.core import initializer
 from miniflow.core.batching import batches
@@ -17,5 +17,47 @@ from miniflow.core.registry import OpRegistry, kernel, registry
 from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import Variable, grad_var_name
+from miniflow.io import load, save
 from miniflow.runtime.executor import Executor, evaluate
 from miniflow.runtime.profiler import profile
+
+__all__ = [
+    "FLOATS",
+    "INTS",
+    "Dim",
+    "ExecutionContext",
+    "Executor",
+    "GradContext",
+    "Grads",
+    "LoDTensor",
+    "MiniflowError",
+    "OpRegistry",
+    "Program",
+    "Scope",
+    "Variable",
+    "agree",
+    "append_backward",
+    "append_op",
+    "batches",
+    "check",
+    "data",
+    "distributed",
+    "evaluate",
+    "grad_var_name",
+    "gradients",
+    "initializer",
+    "interop",
+    "jit",
+    "kernel",
+    "kernels",
+    "layers",
+    "load",
+    "op",
+    "optimizer",
+    "parameter",
+    "profile",
+    "registry",
+    "save",
+    "side_outputs",
+    "testing",
+]

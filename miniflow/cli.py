@@ -4,12 +4,17 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from miniflow.core import catalog
 from miniflow.core.errors import MiniflowError
 from miniflow.demo import app
 
 
 def _demo(args: argparse.Namespace) -> None:
     app.run(" ".join(args.query) if args.query else None, args.device, args.json)
+
+
+def _ops(args: argparse.Namespace) -> None:
+    print(catalog.markdown() if args.markdown else catalog.describe(args.op) if args.op else catalog.table())
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -24,6 +29,13 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     demo.add_argument("--json", action="store_true", help="print the test figures as one JSON object")
     demo.set_defaults(command=_demo)
+
+    about = "list the ops by device and dtype, or describe one"
+    ops = commands.add_parser("ops", help=about, description=about)
+    choice = ops.add_mutually_exclusive_group()
+    choice.add_argument("op", nargs="?", help="an op to describe, such as cos_sim")
+    choice.add_argument("--markdown", action="store_true", help="print the reference page, docs/ops.md")
+    ops.set_defaults(command=_ops)
     return parser
 
 

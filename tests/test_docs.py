@@ -1,0 +1,57 @@
+"""The Python in the README and docs/ runs, and what is generated is fresh."""
+
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from miniflow.core import catalog
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def blocks(page):
+    return BLOCK.findall(page.read_text("utf-8"))
+
+
+def code(page):
+    """A page's Python, with every other line blank so that errors give the page's line numbers."""
+    parts = BLOCK.split(page.read_text("utf-8"))
+    return "".join(f"\n{part}" if index % 2 else "\n" * part.count("\n") for index, part in enumerate(parts))
+
+
+@pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
+def test_blocks_run_in_order(page, tmp_path):
+    script = tmp_path / f"{page.name}.py"
+    script.write_text(code(page), "utf-8")
+    done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!\w+:|#)([^)#]+)", BLOCK.sub("", page.read_text("utf-8")))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_op_reference_is_fresh():
+    fresh = (ROOT / "docs/ops.md").read_text("utf-8") == catalog.markdown() + "\n"
+    assert fresh, "run: python -m miniflow ops --markdown > docs/ops.md"
+
+
+def test_the_guides_op_takes_at_most_40_lines():
+    assert len(blocks(ROOT / "docs/add-an-op.md")[0].splitlines()) <= 40
+
+
+def test_the_rankers_picture_shows_todays_ops():
+    names = {}
+    exec(blocks(ROOT / "docs/debugging.md")[0], names)
+    shown = Counter(ElementTree.parse(ROOT / "docs/ranker.svg").getroot().itertext())
+    for type, count in Counter(operation.type for operation in names["program"].operations).items():
+        assert shown[type] == count, "draw docs/ranker.svg again, as docs/debugging.md shows"
