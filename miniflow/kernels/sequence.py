@@ -7,6 +7,7 @@ import numpy as np
 from miniflow import jit
 from miniflow.jit import In, Out, SeqIn, SeqOut, SeqSum, Shared, lanes, length, position, row
 from miniflow.kernels.elementwise import multiply
+from miniflow.kernels.sequence_edit import copy_from, narrow
 from miniflow.ops import sequence as ops
 
 
@@ -33,7 +34,15 @@ def softmax_grad(out: In, d_out: In, d_x: Out) -> None:
         d_x[i] = out[i] * (d_out[i] - dot)
 
 
-softmax_sequence, softmax_sequence_grad = jit.per_sequence(softmax), jit.per_sequence(softmax_grad)
+@jit.per_sequence
+def softmax_sequence(x: In, out: Out) -> None:
+    if len(x) == 1 and abs(x[0]) < inf:
+        out[0] = 1.0
+    else:
+        softmax(x, out)
+
+
+softmax_sequence_grad = jit.per_sequence(softmax_grad)
 
 
 @jit.kernel(ops.sequence_softmax)
@@ -114,9 +123,18 @@ def pool_grad(d_out: SeqIn, index: SeqIn, d_x: Out, pool_type: str) -> None:
             d_x[j] = d_out[j] * weight
 
 
+@jit.per_sequence
+def pool_end_grad(d_out: SeqIn, d_x: Out, last: bool) -> None:
+    copy_from(d_out, d_x.width - d_x.size if last else 0, 0.0, d_x)
+
+
 @jit.kernel(ops.sequence_pool.grad)
 def sequence_pool_grad(ctx: jit.Context) -> None:
-    pool_grad(ctx.grad("Out"), ctx.optional("MaxIndex"), ctx.grad("X"), ctx.attr("pool_type"))
+    d_out, d_x, pool_type = ctx.grad("Out"), ctx.grad("X"), ctx.attr("pool_type")
+    if pool_type in ("first", "last") and narrow(d_x):
+        pool_end_grad(d_out, d_x, pool_type == "last")
+    else:
+        pool_grad(d_out, ctx.optional("MaxIndex"), d_x, pool_type)
 
 
 def position_table(positions: int, width: int) -> np.ndarray:

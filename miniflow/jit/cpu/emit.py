@@ -15,6 +15,7 @@ from miniflow.jit.tree import BOOL, Buffer, Expr
 
 VECTOR_BYTES = 64  # the same on every CPU: LLVM splits vectors that are too wide
 MAX_UNROLL = 16  # vectors; an unrolled row can live in registers
+FEW_TURNS = 3  # so few are quicker one by one than as a masked vector
 POINTER = I64.as_pointer()
 # kernel(frame, slots, chunk, chunks, worker); `chunk == chunks` asks for the finish.
 SIGNATURE = ir.FunctionType(ir.VoidType(), [POINTER, POINTER, I64, I64, I64])
@@ -200,15 +201,25 @@ class Emitter(Values):
             self.block(loop.body)
 
     def lanes_loop(self, loop: tree.Lanes) -> None:
+        count, lanes = loop.stop - loop.start, VECTOR_BYTES // np.dtype(loop.real).itemsize
+        if count.constant is not None:
+            self.vector_loop(loop, lanes)
+            return
+        with self.ir.if_else(self.ir.icmp_signed("<=", self.value(count), I64(FEW_TURNS))) as branches:
+            for branch, width in zip(branches, (1, lanes), strict=True):
+                with branch:
+                    self.vector_loop(loop, width)
+
+    def vector_loop(self, loop: tree.Lanes, lanes: int) -> None:
         b, start, stop = self.ir, self.value(loop.start), self.value(loop.stop)
-        self.lanes = lanes = VECTOR_BYTES // np.dtype(loop.real).itemsize
+        self.lanes = lanes
         for reduction in loop.reductions:
             self.assign(reduction.partial, self.value(tree.identity(reduction.op, reduction.partial.dtype)))
         known = (loop.stop - loop.start).constant
         unroll = known is not None and known <= MAX_UNROLL * lanes
         with self.count(loop.var, start, b.sub(stop, I64(lanes - 1)), lanes, unroll):
             self.block(loop.body)
-        if known is None or known % lanes:
+        if lanes > 1 and (known is None or known % lanes):
             left = b.sub(stop, self.value(loop.var))
             with b.if_then(b.icmp_signed(">", left, I64(0))):
                 self.mask = self.tail = b.icmp_signed(
