@@ -153,7 +153,7 @@ class _Loop:
             for slot, compute, sources in self.derived:
                 words[slot] = compute(*[words[source] for source in sources])
             calls = [
-                step if callable(step) else partial(matmul, step[0][:alive], step[1], step[2][:alive])
+                step if callable(step) else partial(matmul, step[0][:alive], step[1], out=step[2][:alive])
                 for step in steps
                 if callable(step) or step[3] or times[0]
             ]

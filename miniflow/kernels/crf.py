@@ -41,15 +41,13 @@ def best_incoming(before: View, transition: View, j: int) -> float:
 
 
 @jit.helper
-def lower_to_zero(scores: View, tags: int) -> float:
-    """Subtract the largest score from all, and return it."""
+def lower_to_zero(scores: View, tags: int) -> None:
+    """Subtract the largest score from all."""
     top = -inf
     for j in lanes(tags):
         top = max(top, scores[j])
-    shift = shift_for(top)
     for j in lanes(tags):
-        scores[j] -= shift
-    return shift
+        scores[j] -= shift_for(top)
 
 
 @jit.helper
@@ -66,8 +64,10 @@ def ending(alpha: View, transition: View) -> tuple[float, float]:
 
 @jit.per_sequence
 def forward(emission: In, transition: Shared, label: In, trellis: Out, costs: Out, out: SeqOut) -> None:
-    tags, count, source, cost = transition.width, len(emission), START, 0.0
-    for t in range(count):
+    """The cost sums each label's -log probability, given the next. No term is negative, so none cancel."""
+    tags, last, tag, cost = transition.width, len(emission) - 1, 0, 0.0
+    for t in range(last + 1):
+        before, tag = tag, checked_tag(label[t], tags)
         if t:
             for j in lanes(tags):
                 shift, total = shift_for(best_incoming(trellis.row(t - 1), transition, j)), 0.0
@@ -75,19 +75,18 @@ def forward(emission: In, transition: Shared, label: In, trellis: Out, costs: Ou
                     total += exp(trellis[t - 1, i] + transition[PAIRS + i, j] - shift)
                 trellis[t, j] = shift + emission[t, j] + log(total)
                 trellis[t, tags + j], trellis[t, 2 * tags + j] = shift, reciprocal(total)
+            costs[t] = trellis[t, tags + tag] - (trellis[t - 1, before] + transition[PAIRS + before, tag])
         else:
             for j in lanes(tags):
                 trellis[0, j] = transition[START, j] + emission[0, j]
                 trellis[0, tags + j] = trellis[0, 2 * tags + j] = 0.0
-        tag = checked_tag(label[t], tags)
-        costs[t] = lower_to_zero(trellis.row(t), tags) - (transition[source, tag] + emission[t, tag])
-        source = PAIRS + tag
-    if count:
-        for t in lanes(count):
-            cost += costs[t]
-        last_shift, last_total = ending(trellis.row(count - 1), transition)
-        cost += last_shift - transition[END, source - PAIRS] + shift_for(log(last_total))
-    out[0] = max(cost, 0.0)
+        lower_to_zero(trellis.row(t), tags)
+    if last >= 0:
+        for t in lanes(1, last + 1):
+            cost += costs[t] - log(trellis[t, 2 * tags + label[t]])
+        last_shift, last_total = ending(trellis.row(last), transition)
+        cost += last_shift - (trellis[last, tag] + transition[END, tag]) + shift_for(log(last_total))
+    out[0] = cost
 
 
 @jit.kernel(ops.linear_chain_crf)

@@ -1,0 +1,365 @@
+"""Sequence models in float32, with a new ragged batch each step. Lengths are log-normal.
+
+The tagger (examples/tagger.py without dropout; 16 words a sentence, 4 characters a word) and the two-layer
+Transformer encoder (32 words) are whole Adam steps. The ops run forward and backward, 128 wide or on 17 tags;
+the RNNs include their input projection, as PyTorch's must. "Buckets" pads only within a factor of the length.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import inf
+from typing import Any
+
+import numpy as np
+
+from benchmarks.case import COMPILED, MINIFLOW, TORCH, Case, Options
+from benchmarks.data import Ragged, long_tailed, normal, position_encoding, rows, to_torch, zipf
+from benchmarks.data import to_miniflow as placed
+
+WIDTH, HEADS, TAGS, WORDS, CHARS, CYCLE = 128, 4, 17, 8000, 100, 4
+RATE, EPSILON = 1e-3, 1e-5
+PADDINGS = {"padded": inf, "buckets of 2x": 2, "buckets of 4x": 4}
+
+Shapes = dict[str, tuple[int, ...]]
+Batch = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Model:
+    """A batch with a "cotangent" asks for gradients, and one with "tags" alone for a training step."""
+
+    shapes: Shapes  # of the parameters
+    batch: Callable[[np.random.Generator, int], Batch]
+    miniflow: Callable[..., Any]  # (layers, parameters, **variables)
+    torch: Mapping[str, Callable[..., Any]]  # (torch_sequences, parameters, layouts, **tensors)
+    compiled: Mapping[str, Callable[..., Any]] | None = None
+    mode: str = "differentiate"  # or "train", or "infer"
+
+
+def cases(options: Options) -> Iterator[Case]:
+    for name, model, sizes in [
+        ("tagger step", tagger(), (8, 32, 256)),
+        ("Transformer step, width 128", transformer(128), (8, 128)),
+        ("Transformer step, width 256", transformer(256), (32,)),
+        ("lstm", lstm(), (8, 256)),
+        ("gru", gru(), (8, 256)),
+        ("linear_chain_crf", crf(), (8, 256)),
+        ("crf_decoding", decoding(), (8, 256)),
+        ("sequence_attention", attention(False, 32), (8, 256)),
+        ("sequence_attention, causal", attention(True, 32), (256,)),
+        ("sequence_attention, 512 words", attention(False, 512), (4,)),
+    ]:
+        forms = {MINIFLOW: {"ops": partial(run_miniflow, model)}}
+        for side, functions in (TORCH, model.torch), (COMPILED, model.compiled):
+            if functions:
+                forms[side] = {label: partial(run_torch, model, f) for label, f in functions.items()}
+        for size in sizes:
+            yield Case(f"{name}, batch {size}", partial(inputs, model, size), forms, CYCLE)
+
+
+def inputs(model: Model, size: int) -> tuple[dict[str, np.ndarray], list[Batch]]:
+    rng = np.random.default_rng(0)
+    parameters = {
+        name: 0.1 * normal(rng, *shape) + name.endswith("scale") for name, shape in model.shapes.items()
+    }
+    return parameters, [model.batch(rng, size) for _ in range(CYCLE)]
+
+
+def differentiated(batch: Batch) -> list[str]:
+    return [name for name, value in batch.items() if rows(value).dtype.kind == "f" and name != "cotangent"]
+
+
+def run_miniflow(model: Model, given: Any, device: str) -> Any:
+    import miniflow as mf
+
+    def fed(batch: Batch) -> Batch:
+        feed = {name: placed(value, device) for name, value in batch.items()}
+        if "chars" in feed:
+            feed["chars"] = mf.LoDTensor(feed["chars"].data, [*feed["words"].lod, *feed["chars"].lod])
+        return {name: mf.LoDTensor(value) for name, value in feed.items()}
+
+    values, feeds = given[0], [*map(fed, given[1])]
+    with mf.Program() as program:
+        p = {name: mf.parameter(name, value.shape, init=value) for name, value in values.items()}
+        data = {name: mf.data(name, [-1, *t.shape[1:]], t.dtype, len(t.lod)) for name, t in feeds[0].items()}
+        cotangent = data.pop("cotangent", None)
+        fetches = [model.miniflow(mf.layers, p, **data)]
+        if model.mode == "train":
+            mf.optimizer.Adam(RATE, epsilon=EPSILON).minimize(fetches[0])
+        elif model.mode == "differentiate":
+            fetches += mf.gradients(
+                fetches, [*map(data.get, differentiated(given[1][0])), *p.values()], [cotangent]
+            )
+    executor, cycle = mf.Executor(device), itertools.cycle(feeds)
+    shown = len(fetches) - len(p) * (model.mode == "differentiate")
+    held: list[Any] = []
+
+    def step() -> Sequence[Any]:
+        results = executor.run(program, next(cycle), fetches)
+        held[:] = results[shown:]
+        return results[:shown]
+
+    def changes() -> list[np.ndarray]:
+        trained = [np.asarray(executor.scope[name]) - values[name] for name in p if model.mode == "train"]
+        return joined(trained or held)
+
+    return step, changes
+
+
+def joined(arrays: Sequence[Any]) -> list[np.ndarray]:
+    """As one vector, since some parts, such as the gradient of a key's bias, are nothing but rounding."""
+    return [np.concatenate([np.asarray(array).ravel() for array in arrays])] if arrays else []
+
+
+def in_torch_order(name: str, value: np.ndarray, undo: bool = False) -> np.ndarray:
+    """PyTorch transposes an LSTM's matrices, and puts the candidate third."""
+    if "lstm" not in name:
+        return value
+    gates = np.split(value if undo else value.T, 4)
+    return (
+        np.concatenate([gates[i] for i in (2, 0, 1, 3)]).T
+        if undo
+        else np.concatenate([gates[i] for i in (1, 2, 0, 3)])
+    )
+
+
+def run_torch(model: Model, function: Callable[..., Any], given: Any, device: str) -> Any:
+    import torch
+
+    from benchmarks import torch_sequences
+
+    values, learns = given[0], model.mode != "infer"
+    p = {
+        name: to_torch(in_torch_order(name, value), device).contiguous().requires_grad_(learns)
+        for name, value in values.items()
+    }
+    optimizer = torch.optim.Adam(p.values(), RATE, eps=EPSILON, fused=True) if model.mode == "train" else None
+    names, batches, held = differentiated(given[1][0]) * learns, [], []
+    for batch in given[1]:
+        tensors = {
+            name: to_torch(value, device).requires_grad_(name in names) for name, value in batch.items()
+        }
+        layouts = {
+            k: torch_sequences.Layout(v.lengths, device) for k, v in batch.items() if isinstance(v, Ragged)
+        }
+        batches.append((tensors.pop("cotangent", None), layouts, tensors))
+    cycle = itertools.cycle(batches)
+
+    def step() -> Sequence[Any]:
+        cotangent, layouts, tensors = next(cycle)
+        out = function(torch_sequences, p, layouts, **tensors)
+        if optimizer:
+            optimizer.zero_grad()
+            out.backward()
+            optimizer.step()
+        if cotangent is None:
+            return [out]
+        gradients = torch.autograd.grad(out, [*map(tensors.get, names), *p.values()], cotangent)
+        held[:] = gradients[len(names) :]
+        return out, *gradients[: len(names)]
+
+    def changes() -> list[np.ndarray]:
+        found = zip(p, p.values() if optimizer else held, strict=False)
+        arrays = {name: in_torch_order(name, t.detach().cpu().numpy(), undo=True) for name, t in found}
+        return joined([array - values[name] if optimizer else array for name, array in arrays.items()])
+
+    return step, changes
+
+
+def vectors(mean: int, names: str, width: int, result: int | None = None) -> Any:
+    """Batches of ragged inputs with these names, and a cotangent of the result's width."""
+
+    def batch(rng: np.random.Generator, size: int) -> Batch:
+        lengths = long_tailed(rng, size, mean)
+        widths = dict.fromkeys(names, width) | ({"cotangent": result} if result else {})
+        return {
+            name: Ragged(normal(rng, lengths.sum(), columns), lengths) for name, columns in widths.items()
+        }
+
+    return batch
+
+
+def sentences(mean: int, rng: np.random.Generator, size: int) -> Batch:
+    lengths = long_tailed(rng, size, mean)
+    return {
+        name: Ragged(zipf(rng, lengths.sum(), count), lengths)
+        for name, count in (("words", WORDS), ("tags", TAGS))
+    }
+
+
+def dense(name: str, inputs: int, outputs: int) -> Shapes:
+    return {f"{name}.w": (inputs, outputs), f"{name}.b": (outputs,)}
+
+
+def linear(p: Any, name: str, x: Any) -> Any:
+    return p[f"{name}.b"].addmm(x, p[f"{name}.w"])
+
+
+def lstm_shapes(name: str, inputs: int, width: int) -> Shapes:
+    return {f"{name}.x": (inputs, 4 * width), f"{name}.h": (width, 4 * width), f"{name}.b": (4 * width,)}
+
+
+def miniflow_lstm(L: Any, p: Any, name: str, x: Any) -> Any:
+    return L.lstm(x @ p[f"{name}.x"], p[f"{name}.h"], p[f"{name}.b"], is_reverse=name.endswith("back"))[0]
+
+
+def torch_lstm(
+    ratio: float | None, T: Any, p: Any, names: Sequence[str], x: Any, layout: Any, only_ends: bool = False
+) -> Any:
+    weights = [[p[f"{n}.x"], p[f"{n}.h"], p[f"{n}.b"], x.new_zeros(len(p[f"{n}.b"]))] for n in names]
+    return (partial(T.padded_lstm, ratio) if ratio else T.packed_lstm)(x, layout, weights, only_ends)
+
+
+def lstm() -> Model:
+    def peer(ratio: float | None, T: Any, p: Any, layouts: Any, x: Any) -> Any:
+        return torch_lstm(ratio, T, p, ["lstm"], x, layouts["x"])
+
+    forms = {label: partial(peer, ratio) for label, ratio in {"packed": None, **PADDINGS}.items()}
+    batch = vectors(16, "x", WIDTH, WIDTH)
+    return Model(
+        lstm_shapes("lstm", WIDTH, WIDTH), batch, lambda L, p, x: miniflow_lstm(L, p, "lstm", x), forms
+    )
+
+
+def gru() -> Model:
+    def peer(T: Any, p: Any, layouts: Any, x: Any) -> Any:
+        return T.stepped_gru(T.gru_cell, linear(p, "input", x), layouts["x"], p["h"])
+
+    return Model(
+        dense("input", WIDTH, 3 * WIDTH) | {"h": (WIDTH, 3 * WIDTH)},
+        vectors(16, "x", WIDTH, WIDTH),
+        lambda L, p, x: L.gru(x @ p["input.w"], p["h"], p["input.b"]),
+        {"packed loop": peer},
+    )
+
+
+def crf() -> Model:
+    def batch(rng: np.random.Generator, size: int) -> Batch:
+        tags = sentences(16, rng, size)["tags"]
+        return {
+            "x": Ragged(normal(rng, len(tags.data), TAGS), tags.lengths),
+            "tags": tags,
+            "cotangent": normal(rng, size, 1),
+        }
+
+    def peer(partition: str, T: Any, p: Any, layouts: Any, x: Any, tags: Any) -> Any:
+        return T.crf_cost(getattr(T, f"{partition}_partition"), x, p["transition"], tags, layouts["x"])
+
+    return Model(
+        {"transition": (TAGS + 2, TAGS)},
+        batch,
+        lambda L, p, x, tags: L.linear_chain_crf(x, p["transition"], tags),
+        {f"packed loop, {partition}": partial(peer, partition) for partition in ("log", "scaled")},
+    )
+
+
+def decoding() -> Model:
+    return Model(
+        {"transition": (TAGS + 2, TAGS)},
+        vectors(16, "x", TAGS),
+        lambda L, p, x: L.crf_decoding(x, p["transition"]),
+        {"packed loop": lambda T, p, layouts, x: T.viterbi(x, p["transition"], layouts["x"])},
+        mode="infer",
+    )
+
+
+ATTENTIONS = {
+    **{label: lambda T, ratio=ratio: partial(T.padded_attention, ratio) for label, ratio in PADDINGS.items()},
+    "each sequence": lambda T: T.looped_attention,
+    "nested": lambda T: T.nested_attention,
+}
+
+
+def attention(causal: bool, mean: int) -> Model:
+    def peer(form: Any, T: Any, p: Any, layouts: Any, **qkv: Any) -> Any:
+        return form(T)([x.unflatten(1, (HEADS, -1)) for x in qkv.values()], layouts["q"], causal).flatten(1)
+
+    return Model(
+        {},
+        vectors(mean, "qkv", WIDTH, WIDTH),
+        lambda L, p, q, k, v: L.sequence_attention(q, k, v, HEADS, causal),
+        {
+            label: partial(peer, form)
+            for label, form in ATTENTIONS.items()
+            if not (causal and label == "nested")
+        },
+    )
+
+
+def tagger() -> Model:
+    chars_lstms, words_lstms = ("chars_lstm", "chars_lstm_back"), ("words_lstm", "words_lstm_back")
+    shapes = {"char_table": (CHARS, 32), "word_table": (WORDS, 64), "transition": (TAGS + 2, TAGS)}
+    for names, widths in (chars_lstms, (32, 64)), (words_lstms, (192, 128)):
+        shapes |= lstm_shapes(names[0], *widths) | lstm_shapes(names[1], *widths)
+
+    def batch(rng: np.random.Generator, size: int) -> Batch:
+        made = sentences(16, rng, size)
+        lengths = long_tailed(rng, len(made["words"].data), 4)
+        return made | {"chars": Ragged(zipf(rng, lengths.sum(), CHARS), lengths)}
+
+    def miniflow(L: Any, p: Any, words: Any, tags: Any, chars: Any) -> Any:
+        letters = L.lookup_table(p["char_table"], chars)
+        ahead, back = (miniflow_lstm(L, p, name, letters) for name in chars_lstms)
+        x = L.concat(
+            [
+                L.lookup_table(p["word_table"], words),
+                L.sequence_last_step(ahead),
+                L.sequence_first_step(back),
+            ],
+            1,
+        )
+        context = L.concat([miniflow_lstm(L, p, name, x) for name in words_lstms], 1)
+        return L.mean(L.linear_chain_crf(L.fc(context, TAGS, name="out"), p["transition"], tags))
+
+    def peer(ratio: float | None, T: Any, p: Any, layouts: Any, words: Any, tags: Any, chars: Any) -> Any:
+        spelling = torch_lstm(
+            ratio, T, p, chars_lstms, p["char_table"].index_select(0, chars), layouts["chars"], True
+        )
+        x = T.torch.cat([p["word_table"].index_select(0, words), spelling], 1)
+        emission = linear(p, "out", torch_lstm(ratio, T, p, words_lstms, x, layouts["words"]))
+        return T.crf_cost(T.scaled_partition, emission, p["transition"], tags, layouts["words"]).mean()
+
+    forms = {label: partial(peer, ratio) for label, ratio in {"packed": None, **PADDINGS}.items()}
+    return Model(shapes | dense("out", 256, TAGS), batch, miniflow, forms, mode="train")
+
+
+def transformer(width: int) -> Model:
+    shapes: Shapes = {"table": (WORDS, width), **dense("out", width, TAGS)}
+    for layer in "encoder.0", "encoder.1":
+        for name in "q", "k", "v", "out":
+            shapes |= dense(f"{layer}.attention.{name}", width, width)
+        shapes |= dense(f"{layer}.fc1", width, 4 * width) | dense(f"{layer}.fc2", 4 * width, width)
+        shapes |= {f"{layer}.norm{n}.{role}": (width,) for n in "12" for role in ("scale", "bias")}
+
+    def miniflow(L: Any, p: Any, words: Any, tags: Any) -> Any:
+        x = L.transformer_encoder(L.lookup_table(p["table"], words), 2, HEADS, name="encoder")
+        return L.mean(L.softmax_with_cross_entropy(L.fc(x, TAGS, name="out"), tags))
+
+    def project(w: Any, x: Any) -> list[Any]:
+        return [linear(w, f"attention.{name}", x).unflatten(1, (HEADS, -1)) for name in "qkv"]
+
+    def finish(norm: Any, w: Any, x: Any, attended: Any) -> Any:
+        x = norm(x + linear(w, "attention.out", attended), [width], w["norm1.scale"], w["norm1.bias"])
+        return norm(
+            x + linear(w, "fc2", linear(w, "fc1", x).relu_()), [width], w["norm2.scale"], w["norm2.bias"]
+        )
+
+    encodings: dict[Any, Any] = {}
+
+    def peer(form: Any, compiles: bool, T: Any, p: Any, layouts: Any, words: Any, tags: Any) -> Any:
+        """Every form keeps the rows packed outside attention, and that part is what gets compiled."""
+        layout, functional = layouts["words"], T.torch.nn.functional
+        if layout not in encodings:
+            encodings[layout] = layout.tensor(position_encoding(max(layout.sizes), width)[layout.positions])
+        before, after = map(T.compiled, (project, finish)) if compiles else (project, finish)
+        x = p["table"].index_select(0, words) + encodings[layout]
+        for prefix in "encoder.0.", "encoder.1.":
+            w = {name.removeprefix(prefix): value for name, value in p.items() if name.startswith(prefix)}
+            x = after(functional.layer_norm, w, x, form(T)(before(w, x), layout, False).flatten(1))
+        return functional.cross_entropy(linear(p, "out", x), tags)
+
+    eager = {label: partial(peer, form, False) for label, form in ATTENTIONS.items() if label != "nested"}
+    compiled = {label: partial(peer, ATTENTIONS[label], True) for label in ("buckets of 2x", "each sequence")}
+    return Model(shapes, partial(sentences, 32), miniflow, eager, compiled, "train")
