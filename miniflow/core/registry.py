@@ -71,7 +71,7 @@ class OpRegistry:
     def register(
         self, keys: Sequence[Key], kernel: Kernel, library: str = "plain", replace: bool = False
     ) -> None:
-        if replace:
+        if replace and not _function(kernel).__module__.startswith("miniflow."):
             self.load_plugins()  # or a plugin could replace this kernel in turn
         for key in keys:
             self.op(key[0] if key[0] in self.ops else key[0].removesuffix("_grad"))
@@ -109,9 +109,13 @@ class OpRegistry:
         )
 
 
+def _function(kernel: Kernel) -> Any:
+    return getattr(kernel, "declare", kernel)  # a jit kernel wraps the function that its author wrote
+
+
 def _defined_again(*kernels: Kernel) -> bool:
     """Whether two kernels are one module-level definition run twice, as when a notebook cell is."""
-    functions = [getattr(kernel, "declare", kernel) for kernel in kernels]  # a jit kernel wraps its function
+    functions = [*map(_function, kernels)]
     if not all(map(inspect.isfunction, functions)):
         return False
     old, new = (function.__code__ for function in functions)
