@@ -12,7 +12,8 @@ from miniflow.ops import sequence as ops
 
 
 @jit.helper
-def softmax(x: In, out: Out) -> None:
+def softmax(x: In, out: Out) -> tuple[float, float]:
+    """Returns what was subtracted from the scores, and the sum of their exponentials after that."""
     top = -inf
     for i in lanes(x.size):
         top = max(top, x[i])
@@ -23,6 +24,7 @@ def softmax(x: In, out: Out) -> None:
     factor = 0.0 if total == 0.0 else 1.0 / total
     for i in lanes(x.size):
         out[i] *= factor
+    return shift, total
 
 
 @jit.helper
