@@ -29,6 +29,7 @@ def emulated(monkeypatch):
 
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setattr("miniflow.kernels.cudnn.library", lambda: machine.support_library("cudnn.cpp"))
+    machine.machine().reset()
     yield cupy
     cupy.synchronize()  # a fault in a kernel that nothing waited for
 

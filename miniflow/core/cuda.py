@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -113,32 +115,40 @@ class Gpu(Device):
         return Uploader(self)
 
 
+class Pinned:
+    """Page-locked host memory, which a GPU can copy from or to while the host goes on."""
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        memory = gpu.xp.cuda.alloc_pinned_memory(size)
+        self.address, self.bytes = memory.ptr, np.frombuffer(memory, np.uint8, size)
+        self.copied = gpu.xp.cuda.Event(disable_timing=True)  # to be recorded after each copy
+        weakref.finalize(self, _release, self.copied, memory, gpu.runtime.CUDARuntimeError).atexit = False
+
+
+def _release(copied: Any, memory: Any, fault: type[Exception]) -> None:
+    """Keeps `memory` out of CuPy's pool until the GPU has done with it."""
+    with contextlib.suppress(fault):  # it stays on the device, for the next call to report
+        copied.synchronize()
+
+
 class Uploader:
-    """Sends one input to the GPU on every run, through pinned memory, without waiting for the copy."""
+    """Sends one input to the GPU on every run, without waiting for the copy."""
 
     def __init__(self, gpu: Gpu) -> None:
         self.gpu = gpu
         self.capacity = -1
-        self.sent: Any = None  # the event after which the pinned memory is free again
 
     def __call__(self, array: Array) -> Array:
         gpu, size = self.gpu, array.nbytes
         if not isinstance(array, np.ndarray):
             return gpu.place(array)
-        if self.sent is None:
-            self.sent = gpu.xp.cuda.Event(disable_timing=True)
-        self.sent.synchronize()
         if not size <= self.capacity <= max(8 * size, 2**20):
             self.capacity, capacity = -1, size + size // 4 + 512
-            self.pinned, self.block = gpu.xp.cuda.alloc_pinned_memory(capacity), gpu.allocate(capacity)
-            self.staging = np.frombuffer(self.pinned, np.uint8, capacity)
+            self.pinned, self.block = Pinned(gpu, capacity), gpu.allocate(capacity)
             self.capacity = capacity
-        np.ndarray(array.shape, array.dtype, self.staging)[...] = array
-        stream = gpu.stream
-        self.block.data.copy_from_host_async(self.pinned.ptr, size, stream)
-        self.sent.record(stream)
+        pinned, stream = self.pinned, gpu.stream
+        pinned.copied.synchronize()
+        np.ndarray(array.shape, array.dtype, pinned.bytes)[...] = array
+        self.block.data.copy_from_host_async(pinned.address, size, stream)
+        pinned.copied.record(stream)
         return gpu.view(self.block, array.shape, array.dtype)
-
-    def __del__(self) -> None:
-        if self.sent is not None:  # CuPy's pool would lend the pinned memory out while it is being read
-            self.sent.synchronize()

@@ -15,7 +15,7 @@ class CUDARuntimeError(RuntimeError):
 
 
 def synchronize():
-    if fault := machine().take_fault():
+    if fault := machine().first_fault():
         raise CUDARuntimeError(f"the emulator found {fault.decode()}")
 
 

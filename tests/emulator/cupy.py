@@ -10,8 +10,6 @@ from emulator.arrays import CUDARuntimeError, array, asarray, ndarray, on_device
 
 __all__ = ["array", "asarray", "cuda", "empty", "ndarray"]
 
-waits = []  # an entry for each time that the host has waited for an event
-
 
 def __getattr__(name):
     if name.startswith("_"):
@@ -44,7 +42,6 @@ class Event:
         pass
 
     def synchronize(self):
-        waits.append(self)
         synchronize()
 
 
@@ -77,7 +74,8 @@ cuda = SimpleNamespace(
     Event=Event,
     Module=Module,
     alloc_pinned_memory=PinnedMemoryPointer,
-    get_current_stream=Stream,
+    Stream=Stream,
+    get_current_stream=lambda: Stream(),
     driver=SimpleNamespace(launchKernel=machine.machine().launch, CUDADriverError=CUDARuntimeError),
     runtime=SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,

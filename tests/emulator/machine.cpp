@@ -206,13 +206,9 @@ void freed(uintptr_t start) {
     allocations.erase(start);
 }
 
-// The first fault since the last call, or nothing. Like a GPU, the machine reports faults late.
-const char* take_fault() {
-    static char taken[sizeof fault];
-    strcpy(taken, fault);
-    *fault = 0;
-    return taken;
-}
+// The first fault, or nothing. As on a GPU, it is reported late, and no kernel runs until a reset.
+const char* first_fault() { return fault; }
+void reset() { *fault = 0; }
 
 unsigned long long launches;
 

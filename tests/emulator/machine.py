@@ -74,5 +74,5 @@ def machine():
     pointer = ctypes.c_void_p
     library.launch.argtypes, library.launch.restype = [pointer, *[ctypes.c_uint] * 7, *[pointer] * 3], None
     library.allocated.argtypes, library.freed.argtypes = [pointer, ctypes.c_size_t], [pointer]
-    library.take_fault.restype = ctypes.c_char_p
+    library.first_fault.restype = ctypes.c_char_p
     return library

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from miniflow.core.cuda import Gpu
+from miniflow.core.cuda import Gpu, Pinned
 from miniflow.core.dims import Dim
 from miniflow.jit.backend import STATUS, Backend, Bound
 from miniflow.jit.cuda import emit, nvrtc
@@ -59,9 +59,8 @@ class Status:
         self.frame = frame
         self.words = gpu.xp.zeros(STATUS, np.int64)
         self.address = ctypes.c_int64(gpu.address(self.words))
-        self.pinned = gpu.xp.cuda.alloc_pinned_memory(self.words.nbytes)
-        self.report = np.frombuffer(self.pinned, np.int64, STATUS)
-        self.arrived = gpu.xp.cuda.Event(disable_timing=True)
+        self.pinned = Pinned(gpu, self.words.nbytes)
+        self.report = self.pinned.bytes.view(np.int64)
         self.clean = True  # whether the words are known to be zero
         self.failed = False  # whether they are known not to be
 
@@ -70,21 +69,17 @@ class Status:
         self.clean, self.failed = True, False
 
     def send(self, stream: Any) -> None:
-        self.words.data.copy_to_host_async(self.pinned.ptr, self.words.nbytes, stream)
-        self.arrived.record(stream)
+        self.words.data.copy_to_host_async(self.pinned.address, self.words.nbytes, stream)
+        self.pinned.copied.record(stream)
 
     def read(self) -> None:
         """Wait for the last kernel that can fail, though not for those behind it."""
-        self.arrived.synchronize()
+        self.pinned.copied.synchronize()
         if self.report[0]:
             self.failed = True
             self.frame[:STATUS] = array("q", self.report.tolist())
         else:
             self.clean = True
-
-    def __del__(self) -> None:
-        if not getattr(self, "clean", True):  # a copy to the pinned memory may be under way
-            self.arrived.synchronize()
 
 
 class Function:
