@@ -8,16 +8,20 @@ from miniflow.jit import In, Out, SeqIn, SeqSum, Siblings, View, lanes, length, 
 from miniflow.kernels.losses import logistic_loss, logistic_loss_slope
 from miniflow.ops import ranking as ops
 
+SHORT_LIST = 96  # up to this length, comparing all pairs in SIMD lanes beats the branches of a heap
+
 
 @jit.per_sequence
 def log_softmax(x: In, out: Out) -> None:
     top = -inf
     for i in lanes(x.size):
         top = max(top, x[i])
-    shift, total = 0.0 if top == -inf else top, 0.0
-    for i in lanes(x.size):
-        total += exp(x[i] - shift)
-    log_total = 0.0 if total == 0.0 else log(total)
+    shift, log_total = 0.0 if top == -inf else top, 0.0
+    if x.size > 1 and top != -inf:
+        total = 0.0
+        for i in lanes(x.size):
+            total += exp(x[i] - shift)
+        log_total = log(total)
     for i in lanes(x.size):
         out[i] = x[i] - shift - log_total
 
@@ -47,9 +51,8 @@ def exceeds(a: float, b: float) -> bool:
 
 
 @jit.helper
-def outranks(x: View, i: int, j: int) -> bool:
-    a, b = x[i], x[j]
-    return exceeds(a, b) or (i < j and not exceeds(b, a))
+def outranks(a: float, a_position: int, b: float, b_position: int) -> bool:
+    return exceeds(a, b) or (a_position < b_position and not exceeds(b, a))
 
 
 @jit.helper
@@ -57,30 +60,48 @@ def sink(x: View, heap: View, size: int, start: int, entry: int) -> None:
     """Put `entry` in the hole at `start` of a heap of positions, whose root ranks lowest."""
     hole, child = start, 2 * start + 1
     while child < size:
-        child += outranks(x, heap[child], heap[min(child + 1, size - 1)])
-        lower = heap[child]
-        if outranks(x, entry, lower):
+        left, right = heap[child], heap[min(child + 1, size - 1)]
+        goes_right = outranks(x[left], left, x[right], right)
+        lower, child = right if goes_right else left, child + goes_right
+        if outranks(x[entry], entry, x[lower], lower):
             heap[hole], hole, child = lower, child, 2 * child + 1
         else:
             child = size
     heap[hole] = entry
 
 
+@jit.helper
+def select_by_heap(x: View, best: View) -> None:
+    k = best.size
+    for t in range(k - 1, -1, -1):
+        sink(x, best, k, t, t)
+    lowest = x[best[0]]
+    for t in range(k, x.size):
+        if exceeds(x[t], lowest):
+            sink(x, best, k, 0, t)
+            lowest = x[best[0]]
+    for size in range(k - 1, 0, -1):
+        last, best[size] = best[size], best[0]
+        sink(x, best, size, 0, last)
+
+
+@jit.helper
+def select_by_counting(x: View, best: View) -> None:
+    for i in lanes(x.size):
+        value, rank = x[i], 0.0
+        for j in range(x.size):
+            rank += 1.0 if outranks(x[j], j, value, i) else 0.0
+        if rank < best.size:
+            best[int(rank)] = i
+
+
 @jit.per_sequence
 def top_k(x: In, out: Out, indices: Out) -> None:
-    k = indices.size
-    if k:
-        for t in range(k - 1, -1, -1):
-            sink(x, indices, k, t, t)
-        lowest = x[indices[0]]
-        for t in range(k, x.size):
-            if exceeds(x[t], lowest):
-                sink(x, indices, k, 0, t)
-                lowest = x[indices[0]]
-        for size in range(k - 1, 0, -1):
-            last, indices[size] = indices[size], indices[0]
-            sink(x, indices, size, 0, last)
-    for i in lanes(k):
+    if x.size <= SHORT_LIST:
+        select_by_counting(x, indices)
+    elif indices.size:
+        select_by_heap(x, indices)
+    for i in lanes(out.size):
         out[i] = x[indices[i]]
 
 

@@ -1,18 +1,20 @@
 """Kernels that repeat rows or sequences."""
 
+from math import inf
+
 from miniflow import jit
 from miniflow.core.dtypes import DTYPES
 from miniflow.core.lod import Offsets, lengths_of, offsets_of
-from miniflow.jit import Out, SeqIn, Siblings, lanes, length, position
-from miniflow.jit.sums import SUM_ROWS
+from miniflow.jit import In, Out, SeqIn, Siblings, View, lanes, length, position
+from miniflow.kernels.concat import put
 from miniflow.kernels.sequence import pool_sum
+from miniflow.kernels.sequence_edit import narrow
 from miniflow.ops import sequence_expand as ops
 
 
 @jit.per_row
 def repeat_row(x: SeqIn, out: Out) -> None:
-    for j in lanes(len(out)):
-        out[j] = x[j]
+    put(x, 0, out)
 
 
 @jit.kernel(ops.sequence_expand_as, DTYPES)
@@ -21,23 +23,38 @@ def sequence_expand_as(ctx: jit.Context) -> None:
 
 
 @jit.per_row
-def repeat_sequence(x: Siblings, out: Out) -> None:
-    source = x.row(position() % len(x))
-    for j in lanes(len(out)):
-        out[j] = source[j]
+def cycle_row(x: Siblings, out: Out) -> None:
+    put(x.row(position() % len(x)), 0, out)
+
+
+@jit.per_sequence
+def cycle_sequence(x: In, out: Out) -> None:
+    first = 0
+    while first < out.size:
+        put(x, first, out)
+        first += x.size
+
+
+@jit.helper
+def sum_copies(d_out: View, start: int, d_x: View) -> None:
+    """The gradient of the current sequence's elements from `start` on, by Kahan's sum."""
+    copies, stride = len(d_out) // max(length(), 1), length() * d_out.width
+    for i in lanes(d_x.size):
+        total = lost = 0.0
+        for copy in range(copies):
+            term = d_out[copy * stride + start + i] + lost
+            total, lost = total + term, term - (total + term - total) if abs(total + term) < inf else 0.0
+        d_x[i] = total
 
 
 @jit.per_row
-def sum_copies(d_out: Siblings, d_x: Out) -> None:
-    copies = len(d_out) // length()
-    for j in lanes(len(d_x)):
-        total = 0.0
-        for first in range(0, copies, SUM_ROWS):
-            part = 0.0
-            for copy in range(first, min(first + SUM_ROWS, copies)):
-                part += d_out[copy * length() + position(), j]
-            total += part
-        d_x[j] = total
+def cycle_row_grad(d_out: Siblings, d_x: Out) -> None:
+    sum_copies(d_out, position() * d_x.width, d_x)
+
+
+@jit.per_sequence
+def cycle_sequence_grad(d_out: In, d_x: Out) -> None:
+    sum_copies(d_out, 0, d_x)
 
 
 def _all_copies(offsets: Offsets, copies: Offsets) -> Offsets:
@@ -55,7 +72,9 @@ def _by_original(ctx: jit.Context, x: jit.Tensor, out: jit.Tensor) -> jit.Tensor
 @jit.kernel(ops.sequence_expand, DTYPES)
 def sequence_expand(ctx: jit.Context) -> None:
     x = ctx.input("X")
-    (repeat_sequence if x.rows.ragged else repeat_row)(x, _by_original(ctx, x, ctx.output("Out")))
+    out = _by_original(ctx, x, ctx.output("Out"))
+    cycle = cycle_sequence if narrow(x) else cycle_row
+    (cycle if x.rows.ragged else repeat_row)(x, out, over=out.rows)
 
 
 @jit.kernel(ops.sequence_expand.grad)
@@ -63,6 +82,6 @@ def sequence_expand_grad(ctx: jit.Context) -> None:
     d_x = ctx.grad("X")
     d_out = _by_original(ctx, d_x, ctx.grad("Out"))
     if d_x.rows.ragged:
-        sum_copies(d_out, d_x)
+        (cycle_sequence_grad if narrow(d_x) else cycle_row_grad)(d_out, d_x, over=d_x.rows)
     else:
         pool_sum(d_out, d_x, "sum")

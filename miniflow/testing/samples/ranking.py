@@ -13,7 +13,7 @@ def sequence_log_softmax(x: Value) -> object:
 
 
 @reference(
-    "sequence_topk", Sample(ragged(floats(7, 1), NESTED), 2), Sample(ragged(floats(60), [[50, 3, 7]]), 7)
+    "sequence_topk", Sample(ragged(floats(7, 1), NESTED), 2), Sample(ragged(floats(150), [[110, 33, 7]]), 7)
 )
 def sequence_topk(x: Value, k: int) -> object:
     def best(scores: np.ndarray) -> np.ndarray:
