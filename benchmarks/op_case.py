@@ -29,17 +29,21 @@ def op_case(
     compiled: Mapping[str, Function] | None = None,
     variants: Mapping[Side, Mapping[str, Any]] | None = None,
 ) -> Case:
-    """`compiled` defaults to `torch`. `variants` are more miniflow columns, with their executor's options."""
+    """`compiled` defaults to `torch`. `variants` are more miniflow columns, with their executor's options.
+
+    With nothing in `wrt`, the case is the forward pass alone and needs no cotangent.
+    """
     forms: dict[Side, dict[str, Form]] = {
         side: {"op": partial(_miniflow, miniflow, wrt, options)}
         for side, options in {MINIFLOW: {}, **(variants or {})}.items()
     }
     for side, build, functions in (
         (TORCH, _eager, torch),
-        (COMPILED, _compiled, compiled or torch),
+        (COMPILED, _compiled, torch if compiled is None else compiled),
         (JAX, _jax, jax),
     ):
-        forms[side] = {label: partial(build, function, wrt) for label, function in functions.items()}
+        if functions:
+            forms[side] = {label: partial(build, function, wrt) for label, function in functions.items()}
     if device != "cpu":
         forms[COPY] = {"copy": partial(_copy, miniflow, wrt)}
     return Case(name, inputs, forms)
@@ -47,6 +51,10 @@ def op_case(
 
 def _needs(function: Function) -> list[str]:
     return list(inspect.signature(function).parameters)[1:]
+
+
+def _fed(function: Function, wrt: Sequence[str]) -> list[str]:
+    return ["cotangent", *_needs(function)] if wrt else _needs(function)
 
 
 def _miniflow(function: Function, wrt: Sequence[str], options: Inputs, inputs: Inputs, device: str) -> Step:
@@ -60,8 +68,9 @@ def _miniflow(function: Function, wrt: Sequence[str], options: Inputs, inputs: I
     with mf.Program() as program:
         variables = {name: declare(name) for name in _needs(function)}
         out = function(mf.layers, **variables)
-        fetches = [out, *mf.gradients([out], [variables[name] for name in wrt], [declare("cotangent")])]
-    feed = {name: to_miniflow(inputs[name], device) for name in [*variables, "cotangent"]}
+        leaves = [variables[name] for name in wrt]
+        fetches = [out, *mf.gradients([out], leaves, [declare("cotangent")])] if wrt else [out]
+    feed = {name: to_miniflow(inputs[name], device) for name in _fed(function, wrt)}
     return partial(mf.Executor(device, **options).run, program, feed, fetches)
 
 
@@ -69,6 +78,8 @@ def _eager(function: Function, wrt: Sequence[str], inputs: Inputs, device: str) 
     import torch
 
     tensors = {name: to_torch(inputs[name], device) for name in _needs(function)}
+    if not wrt:
+        return lambda: [function(torch, **tensors)]
     leaves, cotangent = (
         [tensors[name].requires_grad_() for name in wrt],
         to_torch(inputs["cotangent"], device),
@@ -83,6 +94,8 @@ def _eager(function: Function, wrt: Sequence[str], inputs: Inputs, device: str) 
 
 def _both_passes(library: Any, vjp: Function, function: Function, wrt: Sequence[str]) -> Function:
     """Forward and backward as one function, so that a compiler can fuse across them."""
+    if not wrt:
+        return lambda *values: [function(library, *values)]
     names = _needs(function)
 
     def both(cotangent: Any, *values: Any) -> Sequence[Any]:
@@ -102,14 +115,14 @@ def _compiled(function: Function, wrt: Sequence[str], inputs: Inputs, device: st
 
     torch.compiler.reset()  # or each call would first try the guards of earlier cases
     both = torch.compile(_both_passes(torch, torch.func.vjp, function, wrt), fullgraph=True, dynamic=False)
-    return partial(both, *[to_torch(inputs[name], device) for name in ["cotangent", *_needs(function)]])
+    return partial(both, *[to_torch(inputs[name], device) for name in _fed(function, wrt)])
 
 
 def _jax(function: Function, wrt: Sequence[str], inputs: Inputs, device: str) -> Step:
     import jax
 
     both = jax.jit(_both_passes(jax, jax.vjp, function, wrt))
-    arrays = [to_jax(inputs[name]) for name in ["cotangent", *_needs(function)]]
+    arrays = [to_jax(inputs[name]) for name in _fed(function, wrt)]
 
     def step() -> Sequence[Any]:
         results = both(*arrays)
@@ -123,7 +136,9 @@ def _copy(function: Function, wrt: Sequence[str], inputs: Inputs, device: str) -
     """The ceiling: a copy that moves as many bytes as reading each input and writing each result once."""
     import cupy
 
-    traffic = sum(rows(inputs[name]).nbytes for name in [*_needs(function), *wrt, "cotangent", "cotangent"])
+    traffic = sum(
+        rows(inputs[name]).nbytes for name in [*_fed(function, wrt), *wrt, *["cotangent"] * bool(wrt)]
+    )
     source, target = cupy.zeros((2, traffic // 2), cupy.uint8)
 
     def step() -> Sequence[Any]:

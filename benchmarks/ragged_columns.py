@@ -79,7 +79,7 @@ def rank_loss(b: Batch) -> Case:
         x, label = b.ragged(), b.ids(5).data.astype(b.dtype)
         counts = b.lengths[x.segments]
         better, worse = np.arange(b.rows).repeat(counts), runs(x.offsets[x.segments], counts)
-        pairs = np.stack([better, worse, x.segments[better]])[:, label[better] > label[worse]].copy()
+        pairs = np.stack([better, worse])[:, label[better] > label[worse]].copy()
         sources = padded_sources(x)
         padded = {
             "sources": sources.clip(max=b.rows - 1),
@@ -87,13 +87,16 @@ def rank_loss(b: Batch) -> Case:
         }
         return indexed(x, b.normal(len(b.lengths), 1), label=Ragged(label, b.lengths), pairs=pairs, **padded)
 
-    def torch_pairs(torch: Any, x: Any, pairs: Any, lengths: Any) -> Any:
+    # Summing by row first keeps the rounding of a long list within bounds.
+    def torch_pairs(torch: Any, x: Any, pairs: Any, segments: Any, lengths: Any) -> Any:
         losses = torch.nn.functional.softplus(x.gather(0, pairs[1]) - x.gather(0, pairs[0]))
-        return x.new_zeros(lengths.shape).scatter_add(0, pairs[2], losses)[:, None]
+        by_row = torch.zeros_like(x).scatter_add(0, pairs[0], losses)
+        return x.new_zeros(lengths.shape).scatter_add(0, segments, by_row)[:, None]
 
-    def jax_pairs(jax: Any, x: Any, pairs: Any, lengths: Any) -> Any:
+    def jax_pairs(jax: Any, x: Any, pairs: Any, segments: Any, lengths: Any) -> Any:
         losses = jax.nn.softplus(x.at[pairs[1]].get(**SURE) - x.at[pairs[0]].get(**SORTED))
-        return jax.ops.segment_sum(losses, pairs[2], len(lengths), **SORTED)[:, None]
+        by_row = jax.ops.segment_sum(losses, pairs[0], len(x), **SORTED)
+        return jax.ops.segment_sum(by_row, segments, len(lengths), **SORTED)[:, None]
 
     def jax_padded(jax: Any, x: Any, sources: Any, labels: Any) -> Any:
         scores = x.at[sources].get(**SURE)
@@ -171,4 +174,5 @@ def mask(b: Batch) -> Case:
     )
 
 
-LINEAR = softmax, log_softmax, topk, enumerate_, erase, mask
+ON_SCORES = softmax, log_softmax, topk
+ON_IDS = enumerate_, erase, mask

@@ -105,35 +105,54 @@ def reverse(b: Batch) -> Case:
     return _gather(b, "sequence_reverse", lambda L, x: L.sequence_reverse(x), inputs, UNIQUE)
 
 
+def _ranges(b: Batch, op: str, miniflow: Function, make: Callable[[], Inputs]) -> Case:
+    """An op that takes `length` rows from `starts + offset` on. Both are data, so no index is ready made."""
+
+    def torch_gather(torch: Any, x: Any, starts: Any, offset: Any, length: Any, steps: Any) -> Any:
+        shifts = starts + offset + length - length.cumsum(0)
+        sources = shifts.repeat_interleave(length, output_size=len(steps)) + steps
+        return x.view(-1, b.width).index_select(0, sources)
+
+    def jax_gather(jax: Any, x: Any, starts: Any, offset: Any, length: Any, steps: Any) -> Any:
+        shifts = starts + offset + length - length.cumsum()
+        sources = jax.numpy.repeat(shifts, length, total_repeat_length=len(steps)) + steps
+        return x.reshape(-1, b.width).at[sources].get(**SORTED | UNIQUE)
+
+    def inputs() -> Inputs:
+        made = make()
+        rows = made["length"].sum()
+        return {**made, "steps": np.arange(rows), "cotangent": b.normal(rows, b.width)}
+
+    return b.case(
+        op,
+        inputs,
+        miniflow=miniflow,
+        torch={"gather": torch_gather},
+        compiled="gather",
+        jax={"gather": jax_gather},
+    )
+
+
 def slice_(b: Batch) -> Case:
     def inputs() -> Inputs:
-        x, offset, length = b.ragged(b.width), b.lengths // 4, (b.lengths + 1) // 2
-        return {"x": x, "offset": offset, "length": length, "sources": runs(x.offsets[:-1] + offset, length)}
+        x = b.ragged(b.width)
+        return {"x": x, "starts": x.offsets[:-1], "offset": b.lengths // 4, "length": (b.lengths + 1) // 2}
 
-    def miniflow(L: Any, x: Any, offset: Any, length: Any) -> Any:
-        return L.sequence_slice(x, offset, length)
+    return _ranges(
+        b, "sequence_slice", lambda L, x, offset, length: L.sequence_slice(x, offset, length), inputs
+    )
 
-    return _gather(b, "sequence_slice", miniflow, inputs, SORTED | UNIQUE)
 
-
-def _places(b: Batch) -> np.ndarray:
-    """Where each row lies in the flattened [B, T]."""
-    return runs(np.arange(len(b.lengths)) * b.lengths.max(), b.lengths)
+def _padded_starts(b: Batch) -> np.ndarray:
+    return np.arange(len(b.lengths)) * b.lengths.max()
 
 
 def unpad(b: Batch) -> Case:
     def inputs() -> Inputs:
-        x, cotangent = b.normal(len(b.lengths), b.lengths.max(), b.width), b.normal(b.rows, b.width)
-        return {"x": x, "lengths": b.lengths, "places": _places(b), "cotangent": cotangent}
+        x = b.normal(len(b.lengths), b.lengths.max(), b.width)
+        return {"x": x, "starts": _padded_starts(b), "offset": np.array(0), "length": b.lengths}
 
-    return b.case(
-        "sequence_unpad",
-        inputs,
-        miniflow=lambda L, x, lengths: L.sequence_unpad(x, lengths),
-        torch={"gather": lambda _, x, places: x.view(-1, b.width).index_select(0, places)},
-        compiled="gather",
-        jax={"gather": lambda _, x, places: x.reshape(-1, b.width).at[places].get(**SORTED | UNIQUE)},
-    )
+    return _ranges(b, "sequence_unpad", lambda L, x, length: L.sequence_unpad(x, length), inputs)
 
 
 def pad(b: Batch) -> Case:
@@ -150,7 +169,7 @@ def pad(b: Batch) -> Case:
 
     return b.case(
         "sequence_pad",
-        lambda: indexed(b.ragged(b.width), b.normal(*shape), places=_places(b)),
+        lambda: indexed(b.ragged(b.width), b.normal(*shape), places=runs(_padded_starts(b), b.lengths)),
         miniflow=lambda L, x: L.sequence_pad(x, 0)[0],
         torch={
             "scatter": lambda _, x, places: x.new_zeros(flat).index_copy_(0, places, x).view(shape),

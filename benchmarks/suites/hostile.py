@@ -2,7 +2,8 @@
 
 Each input has about a million elements, in long-tailed sequences of rows of 128 in float32 unless its name
 says otherwise. "singles" is a million sequences of one row of width 1; "one giant" is one sequence beside
-three of one row. The quadratic `sequence_rank_loss` gets 3,000 scores, apart from singles.
+three of one row. The quadratic `sequence_rank_loss` gets 3,000 scores, and lists of two in place of singles,
+which hold no pair. The peers are those of `ragged`, without torch.compile.
 """
 
 from collections.abc import Iterator
@@ -24,17 +25,20 @@ def long_tailed(label: str, elements: int, width: int, device: str) -> Batch:
 
 
 def odd_batches(elements: int, width: int, device: str) -> Iterator[Batch]:
-    yield Batch("singles", np.ones(ELEMENTS, np.int64), 1, device)
     yield Batch("one giant", np.array([1, elements // width, 1, 1]), width, device)
     yield replace(long_tailed("float64", elements, width, device), dtype="float64")
 
 
 def cases(options: Options) -> Iterator[Case]:
     device = options.device
+    singles = Batch("singles", np.ones(ELEMENTS, np.int64), 1, device)
     widths = [long_tailed(f"width {width}", ELEMENTS, width, device) for width in (1, 3, 4096)]
     for op in ragged_rows.PACKED + ragged_rows.PADDED:
-        yield from map(op, [*widths, *odd_batches(ELEMENTS, 128, device)])
-    for op in ragged_columns.LINEAR:
-        has_floats = op in (ragged_columns.softmax, ragged_columns.log_softmax, ragged_columns.topk)
-        yield from (op(b) for b in odd_batches(ELEMENTS, 1, device) if has_floats or b.dtype != "float64")
-    yield from map(ragged_columns.rank_loss, odd_batches(3000, 1, device))
+        yield from map(op, [*widths, singles, *odd_batches(ELEMENTS, 128, device)])
+    giant, float64 = odd_batches(ELEMENTS, 1, device)
+    for op in ragged_columns.ON_SCORES:
+        yield from map(op, [singles, giant, float64])
+    for op in ragged_columns.ON_IDS:
+        yield from map(op, [singles, giant])
+    twos = Batch("lists of two", np.full(ELEMENTS // 2, 2), 1, device)
+    yield from map(ragged_columns.rank_loss, [twos, *odd_batches(3000, 1, device)])

@@ -2,7 +2,7 @@
 
 Lengths are long-tailed. Small is 48 rows. Large is 16 MB in rows of 128, or 500,000 scores or ids; it is
 4 MB before padding, and 20,000 scores for the quadratic `sequence_rank_loss`. torch.compile runs the large
-cases. The peers get their index arrays ready made.
+cases. The peers get ready made every index array that follows from the LoD alone.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from benchmarks.ragged_batch import Batch
 LARGE_ROWS = {
     ragged_rows.PACKED: 32_000,
     ragged_rows.PADDED: 8_000,
-    ragged_columns.LINEAR: 500_000,
+    ragged_columns.ON_SCORES + ragged_columns.ON_IDS: 500_000,
     (ragged_columns.rank_loss,): 20_000,
 }
 
