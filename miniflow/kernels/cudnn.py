@@ -80,6 +80,7 @@ def zero_masked(x: In, out: InOut) -> None:
 @jit.kernel(ops.sequence_softmax, device="cuda", library="cudnn")
 def sequence_softmax(ctx: jit.Context) -> None:
     x, out = ctx.input("X"), ctx.output("Out")
+    library()  # so that its absence is found while planning
     ctx.call(_each_sequence, ctx.device, "cudnnSoftmaxForward", x.rows.offsets, x, out, writes=[out])
     zero_masked(x, out)
 

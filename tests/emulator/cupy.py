@@ -1,4 +1,4 @@
-"""A stand-in for the part of CuPy that miniflow uses. With it as `cupy`, the real back end runs on the host."""
+"""A stand-in for the part of CuPy that miniflow uses. With it, the real back end runs on the host."""
 
 import ctypes
 from types import SimpleNamespace

@@ -46,7 +46,8 @@ def compile_kernels(source):
         types = [parameter.rsplit(" ", 1)[0] for parameter in parameters.split(", ")]
         arguments = ", ".join(f"*({type}*)given[{index}]" for index, type in enumerate(types))
         entries.append(
-            f"__attribute__((no_sanitize_thread)) static void run_{name}(void** given) {{ {name}({arguments}); }}\n"
+            "__attribute__((no_sanitize_thread))\n"
+            f"static void run_{name}(void** given) {{ {name}({arguments}); }}\n"
             f"Entry {name}_entry = {{run_{name}, __start_shared, __stop_shared}};\n"
         )
     source = source.replace('extern "C" __global__', "static")

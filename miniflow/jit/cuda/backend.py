@@ -1,4 +1,4 @@
-"""Runs kernels on a GPU. Launches read their arguments straight from the frame, and nothing waits for them."""
+"""Runs kernels on a GPU. Launches take their arguments straight from the frame."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from miniflow.jit.cuda.lowering import TeamKernel, TeamLowering, parts_of
 from miniflow.jit.steps import Group
 
 STRIDES = array("q", [FAN**power for power in range(6)])  # of the passes of a finish
-Launch = tuple[int, ...]  # the arguments of cuLaunchKernel
+Launch = tuple[Any, ...]  # the arguments of cuLaunchKernel
 
 
 class CudaBackend(Backend):
@@ -116,14 +116,13 @@ class Function:
     def launches(self, stream: int) -> list[Launch]:
         chunks, team = self.frame[self.chunks], self.team or self.frame[self.team_slot]
         rows = teams_in_block(team)
-        launches = [(self.body, -(-chunks // rows), 1, 1, team, rows, 1, 0, stream, self.arguments[0], 0)]
+        rest = 1, 1, team, rows, 1, 0, stream  # the grid's y and z, the block, dynamic shared memory
+        launches: list[Launch] = [(self.body, -(-chunks // rows), *rest, self.arguments[0], 0)]
         if self.finish and (chunks > 1 or self.slices):
             for stride, arguments in zip(STRIDES, self.arguments, strict=True):
                 teams = -(-chunks // stride)
                 teams = max(teams, (teams - 1) // FAN * FAN + self.slices)
-                launches.append(
-                    (self.finish, -(-teams // rows), 1, 1, team, rows, 1, 0, stream, arguments, 0)
-                )
+                launches.append((self.finish, -(-teams // rows), *rest, arguments, 0))
                 if stride * FAN >= chunks:
                     break
         return launches

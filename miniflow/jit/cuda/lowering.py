@@ -66,7 +66,8 @@ class TeamLowering(Lowering):
         b, rows = self.b, self.group.rows
         offsets, count = self.symbols.offsets(rows), self.symbols.size(rows.parent)
         if self.by_sequence:
-            with b.loop(*self.share(count)) as sequence:
+            first, last = self.share(count)
+            with b.loop(first, last) as sequence:
                 self.item(b.load(offsets, sequence), b.load(offsets, sequence + 1), sequence)
             return
         # Chunks share out a line on which each sequence takes one place, followed by one for each row.

@@ -30,7 +30,7 @@ def build(nvrtc: Any, source: str, target: str) -> bytes:
 
 
 def _toolchain(gpu: Gpu) -> tuple[str, str]:
-    """NVRTC's version, and the target for this GPU. One newer than NVRTC gets PTX, for its driver to finish."""
+    """NVRTC's version, and the target for this GPU. One that NVRTC does not know gets PTX."""
     cuda = gpu.xp.cuda
     try:
         version, known = cuda.nvrtc.getVersion(), cuda.nvrtc.getSupportedArchs()

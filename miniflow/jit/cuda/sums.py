@@ -73,7 +73,7 @@ class TeamSums(Sums):
                 b.store(sum.row(0, first), j, total)
 
     def _join_spills(self, chunk: Expr, first: Expr, end: Expr) -> None:
-        """The first of the chunks with one owner joins them. If they may reach further back, it keeps the sum."""
+        """The first chunk with an owner joins its spills. If more may lie further back, it keeps the sum."""
         b = self.b
         owner, inner = b.load(self.owners, chunk), b.let(apply("gt", chunk, first))
         before = b.load(self.owners, apply("max", chunk - STRIDE, 0))

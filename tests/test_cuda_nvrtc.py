@@ -1,0 +1,114 @@
+"""Every registered CUDA kernel compiles with NVRTC, which needs no GPU.
+
+By default each is built for its first sample, and float64 for every fourth op.
+MINIFLOW_TEST_FULL=1 builds them all.
+"""
+
+import os
+import re
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+from support import ranker
+
+import miniflow as mf
+from miniflow.core.device import find_device
+from miniflow.jit import cache
+from miniflow.jit.cuda import backend, emit, nvrtc
+from miniflow.runtime.plan import Plan
+from miniflow.testing.references import known
+from miniflow.testing.sampling import Case
+from miniflow.testing.trial import Trial
+
+pytestmark = pytest.mark.cuda_emulated
+
+FULL = bool(os.environ.get("MINIFLOW_TEST_FULL"))
+TARGETS = ("sm_80", "sm_90")
+# Their float32 kernels convert to float64, sum in it, or call CUDA's sine, which reduces huge angles in it.
+WITH_DOUBLES = {"cast", "squared_l2_norm", "sin", "cos"}
+BUILT_IN = sorted(type for type, op in mf.registry.ops.items() if op.infer.__module__.startswith("miniflow."))
+
+
+@pytest.fixture(scope="module")
+def ptx_of():
+    """Compiles sources to machine code for both targets, and gives the PTX of each on the way."""
+    real = pytest.importorskip("cupy").cuda.nvrtc
+    try:
+        version = str(real.getVersion())
+    except (RuntimeError, ImportError) as error:
+        pytest.skip(f"CuPy finds no NVRTC: {error}")
+    keeping_ptx = SimpleNamespace(**vars(real) | {"getCUBIN": lambda p: real.getCUBIN(p) and real.getPTX(p)})
+
+    def compile_all(sources):
+        unit = "".join(re.sub(r"\b(body|finish)\(", rf"\1_{i}(", text) for i, text in enumerate(sources))
+
+        def build(target):
+            key = cache.key("ptx", version, target, nvrtc.PRELUDE, unit)
+            return cache.fetch(key, lambda: nvrtc.build(keeping_ptx, unit, target)).decode()
+
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(build, TARGETS))
+
+    return compile_all
+
+
+@pytest.fixture
+def sources(emulated, monkeypatch):
+    """Collects the C++ of the plans that a test makes, and compiles none of it for the emulator."""
+    found, source = [], emit.source
+    monkeypatch.setattr(emit, "source", lambda kernel: found.append(source(kernel)) or found[-1])
+    monkeypatch.setattr(backend.Tape, "load", lambda *_: None)
+    return found
+
+
+def plan(program, fetches, library="plain"):
+    Plan(program, fetches, find_device("cuda"), library, fuse=True, check_bounds=False)
+
+
+def plan_both_ways(op, case, library, sources):
+    count = len(sources)
+    trial = Trial(op, case, find_device("cuda"), library)
+    del sources[count:]  # its own plan tests every index
+    fetches = [*trial.outputs.values()]
+    with trial.program:
+        if trial.wrt:
+            fetches += mf.gradients(
+                [trial.outputs[s] for s in trial.targets], [*map(trial.feeds.get, trial.wrt)]
+            )
+    plan(trial.program, fetches, library)
+
+
+compiled = set()
+
+
+@pytest.mark.parametrize("type", BUILT_IN)
+def test_op_compiles(type, ptx_of, sources):
+    op, single = mf.registry.op(type), []
+    for key in (key for key in mf.registry.keys_of(type) if key[1] == "cuda"):
+        samples = [sample for sample in known(op)[0] if key[2] in sample.dtypes]
+        assert samples, key
+        if key[2] == "float64" and not FULL and BUILT_IN.index(type) % 4:
+            continue
+        for sample in samples if FULL else samples[:1]:
+            case, count = Case.of(op, sample).cast(op, key[2]), len(sources)
+            for library in mf.registry.libraries(key):
+                plan_both_ways(op, case, library, sources)
+            if key[2] == "float32" and type not in WITH_DOUBLES:
+                single += sources[count:]
+    unit = [source for source in dict.fromkeys(sources) if source not in compiled]
+    compiled.update(unit)
+    for ptx in ptx_of(unit) if unit else ():
+        entries = dict(re.findall(r"\.entry (\w+)(.*?)\n}\n\s*(?=\.visible|//|\0|\Z)", ptx, re.DOTALL))
+        for i, source in enumerate(unit):
+            code = entries[f"body_{i}"] + entries.get(f"finish_{i}", "")
+            assert not re.search(r"\b(atom|red)\.\S*f(32|64)", code), source
+            assert source not in single or ".f64" not in code, source
+
+
+def test_ranker_compiles_to_vectors_in_registers(ptx_of, sources):
+    program, loss = ranker(128)
+    plan(program, [loss])
+    for ptx in ptx_of([*dict.fromkeys(sources)]):
+        assert "ld.global.nc.v4.f32" in ptx and "st.global.v4.f32" in ptx
+        assert "__local_depot" not in ptx
