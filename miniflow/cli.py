@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
 
     about = "train a ranker that searches Python's standard library"
     demo = commands.add_parser("demo", help=about, description=about)
-    demo.add_argument("query", nargs="*", help='what to search for, such as "read a csv file"')
+    demo.add_argument("query", nargs="*", help='what to search for, such as "shuffle a list"')
     demo.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
     demo.add_argument("--json", action="store_true", help="print the test figures as one JSON object")
     demo.set_defaults(command=_demo)

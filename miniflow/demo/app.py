@@ -16,7 +16,7 @@ from miniflow.demo.text import Vocabulary
 
 EPOCHS = 4
 TEST_PAIRS = 1000
-EXAMPLES = ["copy a directory tree", "parse a url into its parts", "compute the median of some numbers"]
+EXAMPLES = ["compute the median", "send an email message", "wrap text to a width"]
 
 
 class Search:
@@ -87,4 +87,4 @@ def run(question: str | None, device: str, as_json: bool) -> None:
         if not found:
             print("  The standard library has none of these words.")
     if question is None:
-        print('\nAsk your own: miniflow demo "read a csv file"')
+        print('\nAsk your own: miniflow demo "extract a zip archive"')
