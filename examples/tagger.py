@@ -1,30 +1,29 @@
 """Part-of-speech tagging on Universal Dependencies: a bidirectional LSTM and a CRF, with no padding.
 
+Characters come with a two-level LoD: sentences of words of characters. An LSTM runs along each word, and
+pooling its states removes that level, which leaves one row for each word and the sentences' LoD. The
+settings were chosen with --validate, which does not read the test split.
+
     python examples/tagger.py FOLDER
 
-FOLDER holds a treebank's *-train.conllu, *-dev.conllu and *-test.conllu, gzipped or not. The settings were
-chosen on the dev split of UD English EWT 2.5 (github.com/UniversalDependencies/UD_English-EWT; Silveira
-et al., 2014; CC BY-SA 4.0).
-
-Characters come with a two-level LoD: sentences of words of characters. An LSTM runs along each word, and
-pooling its states removes that level, which leaves one row for each word and the sentences' LoD.
+FOLDER holds *-train.conllu, *-dev.conllu and *-test.conllu, gzipped or not, such as those of release 2.5 of
+https://github.com/UniversalDependencies/UD_English-EWT (Silveira et al., 2014; CC BY-SA 4.0).
 """
 
 import argparse
 import gzip
-import time
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
+from tqdm import trange
 
 import miniflow as mf
 from miniflow import layers as L
 
 CHAR_WIDTH, CHAR_STATE, WORD_WIDTH, WORD_STATE = 32, 64, 64, 128
-BATCH, RATE, DROPOUT = 32, 0.005, 0.4
+EPOCHS, BATCH, RATE, DROPOUT, WORD_DROPOUT = 16, 32, 0.005, 0.4, 0.2
 UNKNOWN = 0
 
 Sentence = list[tuple[str, str]]  # words, with their tags
@@ -59,7 +58,7 @@ def numbered(items: Iterable[str], least: int) -> dict[str, int]:
 class Vocabulary:
     def __init__(self, train: list[Sentence]) -> None:
         words = [word for sentence in train for word, _ in sentence]
-        self.words = numbered(map(str.lower, words), least=3)
+        self.words = numbered(map(str.lower, words), least=2)
         self.chars = numbered("".join(words), least=3)
         self.tags = {tag: id for id, tag in enumerate(sorted({tag for s in train for _, tag in s}))}
 
@@ -83,10 +82,10 @@ def both_ways(x: mf.Variable, width: int) -> list[mf.Variable]:
     ]
 
 
-def build(vocabulary: Vocabulary, seed: int) -> tuple[mf.Program, mf.Variable, mf.Variable]:
+def build(vocabulary: Vocabulary, steps: int) -> tuple[mf.Program, mf.Variable, mf.Variable]:
     """The training program, its loss, and the best tags."""
     tag_count, small = len(vocabulary.tags), mf.initializer.Normal(std=0.1)
-    with mf.Program(seed=seed) as program:
+    with mf.Program(seed=0) as program:
         chars = mf.data("chars", [-1], "int64", lod_level=2)
         words = mf.data("words", [-1], "int64", lod_level=1)
         tags = mf.data("tags", [-1], "int64", lod_level=1)
@@ -100,42 +99,34 @@ def build(vocabulary: Vocabulary, seed: int) -> tuple[mf.Program, mf.Variable, m
         transition = mf.parameter("transition", [tag_count + 2, tag_count], init=0)
         best = L.crf_decoding(emission, transition)
         loss = L.mean(L.linear_chain_crf(emission, transition, tags))
-        mf.optimizer.Adam(mf.data("rate", [1])).minimize(loss)
+        mf.optimizer.Adam(mf.optimizer.cosine_decay(RATE, steps)).minimize(loss)
     return program, loss, best
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path, help="the folder of the treebank's CoNLL-U files")
-    parser.add_argument("--epochs", type=int, default=12)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--device", default="cpu")
-    args = parser.parse_args()
-    if args.epochs < 1 or args.seed < 0:
-        parser.error("--epochs must be 1 or more, and --seed 0 or more")
+def main(folder: Path, validate: bool, epochs: int, device: str) -> None:
+    if epochs < 1:
+        raise SystemExit(f"--epochs must be 1 or more, but is {epochs}")
+    sentences = read(folder, "train")
+    vocabulary, steps, rng = Vocabulary(sentences), -(-len(sentences) // BATCH), np.random.default_rng(0)
+    train, scored = map(vocabulary.encode, [sentences, read(folder, "dev" if validate else "test")])
+    program, loss, best = build(vocabulary, epochs * steps)
 
-    start = time.perf_counter()
-    splits = [read(args.folder, split) for split in ("train", "dev", "test")]
-    vocabulary = Vocabulary(splits[0])
-    train, dev, test = map(vocabulary.encode, splits)
-    program, loss, best = build(vocabulary, args.seed)
-    executor, inference = mf.Executor(args.device), program.clone(for_test=True)
+    executor, words = mf.Executor(device), train["words"]
+    for _ in (progress := trange(epochs, unit="epoch")):
+        # Hiding some words teaches the model to tag by spelling and context, as it must for new ones.
+        hidden = np.where(rng.random(words.shape) < WORD_DROPOUT, UNKNOWN, words.data)
+        feeds = mf.batches(train | {"words": mf.LoDTensor(hidden, words.lod)}, BATCH, seed=rng)
+        progress.set_postfix(loss=np.mean([float(executor.run(program, feed, [loss])[0]) for feed in feeds]))
 
-    def accuracy(split: Columns) -> float:
-        right = [
-            np.asarray(executor.run(inference, feed, [best])[0]).ravel() == feed["tags"].data
-            for feed in mf.batches(split, 256, shuffle=False)
-        ]
-        return float(np.concatenate(right).mean())
-
-    rng, steps = np.random.default_rng(args.seed), -(-len(splits[0]) // BATCH)
-    rates = iter(np.linspace(RATE, 0, args.epochs * steps, endpoint=False, dtype=np.float32)[:, None])
-    for epoch in range(1, args.epochs + 1):
-        feeds = tqdm(mf.batches(train, BATCH, seed=rng), f"epoch {epoch}", steps, leave=False, disable=None)
-        losses = [float(executor.run(program, feed | {"rate": next(rates)}, [loss])[0]) for feed in feeds]
-        print(f"epoch {epoch}: loss {np.mean(losses):.3f}, dev accuracy {accuracy(dev):.4f}", flush=True)
-    print(f"test accuracy {accuracy(test):.4f}, after {time.perf_counter() - start:.0f} s")
+    inference, feeds = program.clone(for_test=True), mf.batches(scored, 256, shuffle=False)
+    tags = np.concatenate([np.ravel(executor.run(inference, feed, [best])[0]) for feed in feeds])
+    print(f"{'Dev' if validate else 'Test'} accuracy: {np.mean(tags == scored['tags'].data):.4f}")
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, help="the folder of the CoNLL-U files")
+    parser.add_argument("--validate", action="store_true", help="score dev instead of test")
+    parser.add_argument("--epochs", type=int, default=EPOCHS)
+    parser.add_argument("--device", default="cpu")
+    main(**vars(parser.parse_args()))

@@ -348,8 +348,7 @@ def test_the_tagger_example_learns(tmp_path, rng):
             text += f"{number}\t{word}\t_\t{words[word]}" + "\t_" * 6 + "\n"
         text += "\n"
     (tmp_path / "x-train.conllu.gz").write_bytes(gzip.compress(text.encode()))
-    (tmp_path / "x-dev.conllu").write_text(text, "utf-8-sig", newline="\r\n")
-    (tmp_path / "x-test.conllu").write_text(text.rstrip(), "utf-8")
+    (tmp_path / "x-test.conllu").write_text(text.rstrip(), "utf-8-sig", newline="\r\n")
     command = [sys.executable, Path(__file__).parent.parent / "examples/tagger.py", tmp_path, "--epochs", "2"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert "dev accuracy 1.0000" in printed and "test accuracy 1.0000" in printed
+    assert printed == "Test accuracy: 1.0000\n"

@@ -1,8 +1,8 @@
 """Kernels for attention, in tiles: no matrix of scores is ever stored.
 
-A work item owns a tile of one sequence's rows, and meets the other side's rows a block at a time. Each row
-of the tile has a lane, so a softmax needs no sum across lanes. Forward, the tile is queries. Backward,
-tiles of queries make Q's gradient and tiles of keys make K's and V's, so no two items add to one row.
+A tile of one sequence's rows meets the other side's rows a block at a time. Each row of the tile has a lane,
+so a softmax needs no sum across lanes. Forward, the tile is queries; backward, it is keys. The bodies are
+launched for each row, and the rows share out the tiles and heads, so a long sequence spreads over threads.
 
 Norms keeps, for each query and head, the largest product and the reciprocal of the softmax's sum.
 """
@@ -12,7 +12,21 @@ from math import exp, inf
 from typing import Any
 
 from miniflow import jit
-from miniflow.jit import In, Out, SharedOut, Siblings, View, lanes, length, local, position, row
+from miniflow.jit import (
+    In,
+    Out,
+    SeqIn,
+    SeqOut,
+    SharedOut,
+    Siblings,
+    View,
+    lanes,
+    length,
+    local,
+    position,
+    row,
+)
+from miniflow.jit.launching import copy
 from miniflow.jit.steps import MAX_LOCAL
 from miniflow.kernels.crf import reciprocal, shift_for
 from miniflow.ops import attention as ops
@@ -58,27 +72,27 @@ def eight_starts(first: int, step: int, last: int) -> Any:
 
 
 @jit.helper
-def own_row(lane: int) -> int:
-    """The position of a lane's row. Lanes past the end of the sequence repeat its last row."""
-    return min(position() + lane, length() - 1)
+def my_heads(start: int, stop: int, heads: int) -> tuple[int, int]:
+    """The range of heads that falls to this row, when positions `start` to `stop` share them evenly."""
+    return (position() - start) * heads // (stop - start), (position() + 1 - start) * heads // (stop - start)
 
 
 @jit.helper
-def transposed(x: View, head: int, width: int, tile: int) -> View:
-    """One head of the tile's rows, as [width, tile]."""
+def transposed(x: View, at: int, head: int, width: int, tile: int) -> View:
+    """One head of the tile at position `at`, as [width, tile]. Lanes past the end repeat the last row."""
     out = local(width * tile)
     for lane in lanes(tile):
-        start = own_row(lane) * x.width + head * width
+        start = min(at + lane, len(x) - 1) * x.width + head * width
         for d in range(width):
             out[d * tile + lane] = x[start + d]
     return out
 
 
 @jit.helper
-def zeros(size: int) -> View:
+def filled(size: int, value: float) -> View:
     out = local(size)
     for i in lanes(size):
-        out[i] = 0.0
+        out[i] = value
     return out
 
 
@@ -97,12 +111,13 @@ def dots(other: View, first: int, count: int, head: int, own: View, tile: int) -
 
 
 @jit.helper
-def add_weighted(
-    total: View, decay: Any, weights: View, other: View, first: int, count: int, head: int, tile: int
+def add_to_tile(
+    total: View, rows: int, decay: Any, weights: View, other: View, first: int, count: int, head: int
 ) -> None:
-    """`total = decay * total + weights.T @ block`, for a total of [tile, width]."""
+    """`total = decay * total + weights.T @ block`, on the first `rows` of a total of [tile, width]."""
+    tile = len(weights) // BLOCK
     width = len(total) // tile
-    for own in range(0, min(tile, length() - position()), 8):
+    for own in range(0, rows, 8):
         starts = own, own + 1, own + 2, own + 3, own + 4, own + 5, own + 6, own + 7
         for d in lanes(width):
             start = first * other.width + head * width + d
@@ -113,34 +128,48 @@ def add_weighted(
 
 
 @jit.helper
-def write_tile(total: View, factors: Any, out: View, head: int, tile: int) -> None:
+def add_to_block(
+    out: View, first: int, count: int, weights: View, own: View, at: int, head: int, heads: Heads
+) -> None:
+    """`out += weights @ tile`, on `count` rows from `first`."""
+    tile, column, rows = heads.tile, head * heads.key_width, min(heads.tile, len(own) - at)
+    for o in range(0, count, 8):
+        starts = eight_starts(o * tile, tile, (count - 1) * tile)
+        for d in lanes(heads.key_width):
+            sums = eight_dots(weights, starts, 1, own, at * own.width + column + d, own.width, rows)
+            for r in EIGHT:
+                if o + r < count:
+                    out[first + o + r, column + d] += sums[r]
+
+
+@jit.helper
+def write_tile(total: View, factors: Any, out: View, at: int, head: int, tile: int) -> None:
     width = len(total) // tile
-    for own in range(min(tile, length() - position())):
+    for own in range(min(tile, length() - at)):
         factor = 1.0 if factors is None else factors[own]
         for d in lanes(width):
-            out[row() + own, head * width + d] = total[own * width + d] * factor
+            out[row() - position() + at + own, head * width + d] = total[own * width + d] * factor
 
 
 @jit.per_row
 def attend(
     q: Siblings, k: Siblings, v: Siblings, out: SharedOut, norms: SharedOut, scale: float, heads: Heads
 ) -> None:
-    tile = heads.tile
-    stop = min(len(k), position() + tile) if heads.causal else len(k)
-    for head in range(heads.number if position() % tile == 0 else 0):
-        queries, total = transposed(q, head, heads.key_width, tile), zeros(tile * heads.value_width)
-        tops, sums, decay = local(tile), zeros(tile), local(tile)
-        for lane in lanes(tile):
-            tops[lane] = -inf
+    tile, at = heads.tile, position() & -heads.tile
+    rows, stop = min(tile, length() - at), min(len(k), at + tile) if heads.causal else len(k)
+    first_head, end_head = my_heads(at, at + rows, heads.number)
+    for head in range(first_head, end_head):
+        queries, total = transposed(q, at, head, heads.key_width, tile), filled(tile * heads.value_width, 0.0)
+        tops, sums, decay = filled(tile, -inf), filled(tile, 0.0), local(tile)
         for first in range(0, stop, BLOCK):
             count = min(BLOCK, stop - first)
             weights = dots(k, first, count, head, queries, tile)
             for lane in lanes(tile):
                 top, added = tops[lane], 0.0
                 if heads.causal:
-                    for o in range(max(position() + 1 - first, 0), count):
-                        at = o * tile + lane
-                        weights[at] = -inf if first + o - position() > lane else weights[o * tile + lane]
+                    for o in range(max(at + 1 - first, 0), count):
+                        product = weights[o * tile + lane]
+                        weights[o * tile + lane] = -inf if first + o - at > lane else product
                 for o in range(count):
                     product = weights[o * tile + lane]
                     top = product if product > top else top  # a NaN shows in the sum anyway
@@ -150,11 +179,11 @@ def attend(
                     added += weight
                 decay[lane] = exp((tops[lane] - shift) * scale)
                 tops[lane], sums[lane] = top, sums[lane] * decay[lane] + added
-            add_weighted(total, decay, weights, v, first, count, head, tile)
-        for lane in lanes(min(tile, length() - position())):
-            norms[row() + lane, 2 * head] = shift_for(tops[lane])
-            norms[row() + lane, 2 * head + 1] = sums[lane] = reciprocal(sums[lane])
-        write_tile(total, sums, out, head, tile)
+            add_to_tile(total, rows, decay, weights, v, first, count, head)
+        for lane in lanes(rows):
+            norms[row() - position() + at + lane, 2 * head] = shift_for(tops[lane])
+            norms[row() - position() + at + lane, 2 * head + 1] = sums[lane] = reciprocal(sums[lane])
+        write_tile(total, sums, out, at, head, tile)
 
 
 def _settings(ctx: jit.Context) -> tuple[float, Heads]:
@@ -201,48 +230,68 @@ def attend_grad(
     other_values: Siblings,
     d_own: SharedOut,
     d_values: SharedOut,
+    d_other: SharedOut,
+    other_start: SeqIn,
     norms: Siblings,
     means: Siblings,
     scale: float,
     heads: Heads,
     of_queries: bool,
 ) -> None:
-    """One side is (Q, Out's gradient) and the other (K, V). The products have the same bits as in forward."""
+    """One side is (K, V) and the other (Q, Out's gradient). The products have the same bits as in forward.
+
+    All tiles add to `d_other`, so where it is given, one row takes a head's tiles in turn.
+    """
     tile = heads.tile
-    start = position() if heads.causal and not of_queries else 0
-    stop = min(len(other), position() + tile) if heads.causal and of_queries else len(other)
-    for head in range(heads.number if position() % tile == 0 else 0):
-        rows = transposed(own, head, heads.key_width, tile)
-        values = transposed(own_values, head, heads.value_width, tile)
-        total, value_total = zeros(tile * heads.key_width), zeros(tile * heads.value_width)
-        for first in range(start, stop, BLOCK):
-            count = min(BLOCK, stop - first)
-            weights = dots(other, first, count, head, rows, tile)
-            d_scores = dots(other_values, first, count, head, values, tile)
-            for lane in lanes(tile):
-                if of_queries:
-                    shift, factor, mean = query_terms(norms, means, own_row(lane), head)
-                for o in range(count):
-                    if not of_queries:
-                        shift, factor, mean = query_terms(norms, means, first + o, head)
-                    at, ahead = o * tile + lane, first + o - position()
-                    masked = heads.causal and (ahead > lane if of_queries else ahead < lane)
-                    weight = exp((weights[at] - shift) * scale) * factor
-                    weights[at] = weight = 0.0 if masked else weight
-                    d_scores[at] = weight * (d_scores[at] - mean) * scale
-            if d_own is not None:
-                add_weighted(total, None, d_scores, other, first, count, head, tile)
-            if d_values is not None:
-                add_weighted(value_total, None, weights, other_values, first, count, head, tile)
-        write_tile(total, None, d_own, head, tile)
-        write_tile(value_total, None, d_values, head, tile)
+    begin = position() & -tile if d_other is None else 0
+    end = min(begin + tile, length()) if d_other is None else length()
+    first_head, end_head = my_heads(begin, end, heads.number)
+    for head in range(first_head, end_head):
+        for at in range(begin, end, tile):
+            start, rows = at if heads.causal and not of_queries else 0, min(tile, end - at)
+            stop = min(len(other), at + tile) if heads.causal and of_queries else len(other)
+            own_tile = transposed(own, at, head, heads.key_width, tile)
+            values = transposed(own_values, at, head, heads.value_width, tile)
+            total, value_total = filled(len(own_tile), 0.0), filled(len(values), 0.0)
+            for first in range(start, stop, BLOCK):
+                count = min(BLOCK, stop - first)
+                weights = dots(other, first, count, head, own_tile, tile)
+                d_scores = dots(other_values, first, count, head, values, tile)
+                for lane in lanes(tile):
+                    if of_queries:
+                        shift, factor, mean = query_terms(norms, means, min(at + lane, end - 1), head)
+                    for o in range(count):
+                        if not of_queries:
+                            shift, factor, mean = query_terms(norms, means, first + o, head)
+                        i, ahead = o * tile + lane, first + o - at
+                        masked = heads.causal and (ahead > lane if of_queries else ahead < lane)
+                        weight = exp((weights[i] - shift) * scale) * factor
+                        weights[i] = weight = 0.0 if masked else weight
+                        d_scores[i] = weight * (d_scores[i] - mean) * scale
+                if d_own is not None:
+                    add_to_tile(total, rows, None, d_scores, other, first, count, head)
+                if d_values is not None:
+                    add_to_tile(value_total, rows, None, weights, other_values, first, count, head)
+                if d_other is not None:
+                    add_to_block(d_other, other_start[0] + first, count, d_scores, own, at, head, heads)
+            write_tile(total, None, d_own, at, head, tile)
+            write_tile(value_total, None, d_values, at, head, tile)
+
+
+@jit.per_sequence
+def first_row(start: SeqOut) -> None:
+    start[0] = row()
 
 
 @jit.kernel(ops.sequence_attention.grad)
 def sequence_attention_grad(ctx: jit.Context) -> None:
-    (q, k, v), (scale, heads) = _inputs(ctx), _settings(ctx)
+    (q, k, v), (scale, heads), (d_q, d_k, d_v) = _inputs(ctx), _settings(ctx), map(ctx.grad, "QKV")
     d_out, means = ctx.grad("Out").reshape(q.rows, v.width), ctx.temporary([q.rows, heads.number], q.dtype)
     mean_weight_grad(ctx.input("Out"), d_out, means, heads)
-    common = ctx.input("Norms"), means, scale, heads
-    attend_grad(q, d_out, k, v, ctx.grad("Q"), None, *common, True, over=q.rows)
-    attend_grad(k, v, q, d_out, ctx.grad("K"), ctx.grad("V"), *common, False, over=k.rows)
+    common, starts = (ctx.input("Norms"), means, scale, heads), None
+    if d_q and ctx.device.kind == "cpu":
+        copy(0.0, out=d_q)
+        first_row(starts := ctx.temporary([q.rows.parent], "int64"), over=q.rows)
+    else:  # a GPU needs more items than there are heads, so Q's gradient gets a pass and tiles of its own
+        attend_grad(q, d_out, k, v, d_q, None, None, None, *common, True, over=q.rows)
+    attend_grad(k, v, q, d_out, d_k, d_v, starts and d_q, starts, *common, False, over=k.rows)

@@ -5,118 +5,28 @@ is held in sorted order: the bodies read and write every other tensor at its own
 The weights' gradients are single products, after the loop.
 """
 
-from dataclasses import dataclass
-from typing import Any
-
 from miniflow import jit
 from miniflow.core.dims import Dim, product
 from miniflow.core.dtypes import Array
-from miniflow.jit import In, InOut, Out, Shared, SharedOut, View, lanes, row
-from miniflow.jit.launching import copy
+from miniflow.jit import In, InOut, Out, Shared, SharedOut, lanes
 from miniflow.jit.stepping import Time
-from miniflow.kernels import activations
+from miniflow.kernels.cells import (
+    Cell,
+    activate,
+    bias_grad,
+    direction_of,
+    first_state,
+    gate_input,
+    input_grad,
+    matrix_of_weight,
+    row_at,
+    slope,
+    state_before,
+    unsort_rows,
+    zero_state,
+)
 from miniflow.kernels.linalg import gemm
 from miniflow.ops import recurrent as ops
-
-
-@dataclass(frozen=True)
-class Cell:
-    """What a body is compiled for: the names of its activations, and the GRU's mode."""
-
-    gate: str
-    candidate: str
-    output: str = "identity"
-    origin_mode: bool = False
-
-
-ACTIVATIONS = {
-    "sigmoid": (activations.sigmoid, activations.sigmoid_grad),
-    "tanh": (activations.tanh, activations.tanh_grad),
-    "relu": (activations.relu, activations.relu_grad),
-}
-
-
-@jit.helper
-def activate(x: float, name: str) -> float:
-    return x if name == "identity" else ACTIVATIONS[name][0](x)
-
-
-@jit.helper
-def slope(out: float, name: str) -> float:
-    return 1.0 if name == "identity" else ACTIVATIONS[name][1](1.0, out)
-
-
-@jit.helper
-def row_at(order: View, t: int, direction: int) -> int:
-    """The row that a sequence reaches at step t."""
-    return order[1 if direction > 0 else 2] + t * direction
-
-
-@jit.helper
-def state_before(states: View, initial: Any, order: View, t: int, direction: int, j: int) -> float:
-    if initial is None:
-        return states[row_at(order, t - 1, direction), j] if t else 0.0
-    return states[row_at(order, t - 1, direction), j] if t else initial[order[0], j]
-
-
-@jit.helper
-def gate_input(x: View, bias: Any, recurrent: View, has_state: bool, j: int) -> float:
-    return (x[j] if bias is None else x[j] + bias[j]) + (recurrent[j] if has_state else 0.0)
-
-
-@jit.per_row
-def sort_rows(order: In, given: Shared, state: Out) -> None:
-    for j in lanes(len(state)):
-        state[j] = given[order[0], j]
-
-
-@jit.per_row
-def unsort_rows(order: In, first: In, second: In, out: SharedOut) -> None:
-    for j in lanes(len(first)):
-        out[order[0], j] = first[j] if second is None else first[j] + second[j]
-
-
-@jit.per_row
-def take_matrix(weight: Shared, out: Out, start: int, down: int, across: int) -> None:
-    for j in lanes(len(out)):
-        out[j] = weight[start + row() * down + j] if across is None else weight[start + row() + j * across]
-
-
-def _matrix(ctx: jit.Context, start: Dim | int, rows: Dim, columns: Dim, transposed: bool) -> jit.Tensor:
-    """A copy of the matrix that begins at this element of Weight. BLAS is slow on small transposed views."""
-    weight = ctx.input("Weight")
-    out = ctx.temporary([columns, rows] if transposed else [rows, columns], weight.dtype)
-    take_matrix(weight, out, start, columns, columns if transposed else None)
-    return out
-
-
-def _direction(ctx: jit.Context) -> int:
-    return -1 if ctx.attr("is_reverse") else 1
-
-
-def _first_state(ctx: jit.Context, time: Time) -> jit.Tensor:
-    """Memory for the hidden state. Without H0 it is undefined, and step 0 does not read it."""
-    hidden = ctx.output("Hidden")
-    state = time.state(hidden.width, hidden.dtype)
-    if ctx.has_input("H0"):
-        sort_rows(time.order, ctx.input("H0"), state)
-    return state
-
-
-def _zeros(time: Time, like: jit.Tensor) -> jit.Tensor:
-    copy(0.0, out=(state := time.state(like.width, like.dtype)))
-    return state
-
-
-def _input_grad(ctx: jit.Context) -> jit.Tensor:
-    """Every other gradient is made from Input's, so it is needed even where it is not wanted."""
-    gates = ctx.input("Gates")
-    return ctx.grad("Input") or ctx.temporary(gates.dims, gates.dtype)
-
-
-def _bias_grad(ctx: jit.Context, d_x: jit.Tensor) -> None:
-    if d_bias := ctx.grad("Bias"):
-        copy(d_x, out=d_bias.reshape(1, d_x.width))
 
 
 @jit.per_row
@@ -188,30 +98,34 @@ def _lstm_cell(ctx: jit.Context) -> Cell:
 def lstm(ctx: jit.Context) -> None:
     x, has_h0 = ctx.input("Input"), ctx.has_input("H0")
     time = Time(ctx, x.rows)
-    state, recurrent = _first_state(ctx, time), time.state(x.width, x.dtype)
+    state, recurrent = first_state(ctx, time), time.state(x.width, x.dtype)
     tensors = x, *map(ctx.optional, ("Bias", "C0", "Gates", "Hidden", "Cell"))
     with time.loop():
         time.matmul(state, ctx.input("Weight"), recurrent, at_start=has_h0)
-        settings = time.step, _direction(ctx), has_h0, _lstm_cell(ctx)
+        settings = time.step, direction_of(ctx), has_h0, _lstm_cell(ctx)
         lstm_step(time.order, recurrent, state, *tensors, *settings, over=time.alive)
 
 
 @jit.kernel(ops.lstm.grad)
 def lstm_grad(ctx: jit.Context) -> None:
-    gates, hidden, d_x = ctx.input("Gates"), ctx.input("Hidden"), _input_grad(ctx)
+    gates, hidden, d_x = ctx.input("Gates"), ctx.input("Hidden"), input_grad(ctx)
     time = Time(ctx, gates.rows)
-    d_state, d_memory, d_gates = _zeros(time, hidden), _zeros(time, hidden), time.state(d_x.width, d_x.dtype)
-    weight = _matrix(ctx, 0, hidden.width, gates.width, transposed=True)
+    d_state, d_memory, d_gates = (
+        zero_state(time, hidden),
+        zero_state(time, hidden),
+        time.state(d_x.width, d_x.dtype),
+    )
+    weight = matrix_of_weight(ctx, 0, hidden.width, gates.width, transposed=True)
     previous = ctx.grad("Weight") and ctx.temporary(hidden.dims, hidden.dtype)
     tensors = gates, hidden, *map(ctx.optional, ("Cell", "H0", "C0")), *map(ctx.grad, ("Hidden", "Cell"))
     with time.loop(backwards=True):
-        rest = d_x, previous, time.step, _direction(ctx), _lstm_cell(ctx)
+        rest = d_x, previous, time.step, direction_of(ctx), _lstm_cell(ctx)
         lstm_step_grad(time.order, d_state, d_memory, d_gates, *tensors, *rest, over=time.alive)
         time.matmul(d_gates, weight, d_state, at_start=bool(ctx.grad("H0")))
     unsort_rows(time.order, d_state, None, ctx.grad("H0"))
     unsort_rows(time.order, d_memory, None, ctx.grad("C0"))
     gemm(ctx, previous, d_x, ctx.grad("Weight"), trans_x=True)
-    _bias_grad(ctx, d_x)
+    bias_grad(ctx, d_x)
 
 
 @jit.per_row
@@ -316,7 +230,9 @@ def _gru_cell(ctx: jit.Context) -> Cell:
 
 
 def _gru_matrices(ctx: jit.Context, d: Dim, transposed: bool) -> tuple[jit.Tensor, jit.Tensor]:
-    return _matrix(ctx, 0, d, product([2, d]), transposed), _matrix(ctx, product([2, d, d]), d, d, transposed)
+    return matrix_of_weight(ctx, 0, d, product([2, d]), transposed), matrix_of_weight(
+        ctx, product([2, d, d]), d, d, transposed
+    )
 
 
 @jit.kernel(ops.gru)
@@ -324,10 +240,10 @@ def gru(ctx: jit.Context) -> None:
     x, hidden, has_h0 = ctx.input("Input"), ctx.output("Hidden"), ctx.has_input("H0")
     time, d = Time(ctx, x.rows), hidden.width
     w_gates, w_candidate = _gru_matrices(ctx, d, transposed=False)
-    state = _first_state(ctx, time)
+    state = first_state(ctx, time)
     for_gates, reset_state, for_candidate = (time.state(width, x.dtype) for width in (w_gates.width, d, d))
     tensors = time.order, x, ctx.optional("Bias"), ctx.output("Gates")
-    common = *tensors, time.step, _direction(ctx), has_h0, _gru_cell(ctx)
+    common = *tensors, time.step, direction_of(ctx), has_h0, _gru_cell(ctx)
     with time.loop():
         time.matmul(state, w_gates, for_gates, at_start=has_h0)
         gru_gates(for_gates, state, reset_state, *common, over=time.alive)
@@ -337,14 +253,14 @@ def gru(ctx: jit.Context) -> None:
 
 @jit.kernel(ops.gru.grad)
 def gru_grad(ctx: jit.Context) -> None:
-    hidden, d_x, d_weight, xp = ctx.input("Hidden"), _input_grad(ctx), ctx.grad("Weight"), ctx.xp
+    hidden, d_x, d_weight, xp = ctx.input("Hidden"), input_grad(ctx), ctx.grad("Weight"), ctx.xp
     time, d = Time(ctx, hidden.rows), hidden.width
     w_gates, w_candidate = _gru_matrices(ctx, d, transposed=True)
-    d_state, d_through_gates = _zeros(time, hidden), _zeros(time, hidden)
+    d_state, d_through_gates = zero_state(time, hidden), zero_state(time, hidden)
     d_gates, d_reset_state, d_candidate = (time.state(width, d_x.dtype) for width in (w_gates.rows, d, d))
     previous = d_weight and ctx.temporary([hidden.rows, w_gates.rows], d_x.dtype)  # h, then r * h
     tensors = time.order, ctx.input("Gates"), hidden, ctx.optional("H0"), d_x
-    common = *tensors, time.step, _direction(ctx), _gru_cell(ctx)
+    common = *tensors, time.step, direction_of(ctx), _gru_cell(ctx)
     with time.loop(backwards=True):
         gru_update_grad(d_through_gates, d_state, d_candidate, ctx.grad("Hidden"), *common, over=time.alive)
         time.matmul(d_candidate, w_candidate, d_reset_state, at_start=ctx.has_input("H0"))
@@ -358,4 +274,4 @@ def gru_grad(ctx: jit.Context) -> None:
         xp.matmul(previous[:, d:].T, d_x[:, 2 * d :], out=flat[2 * d * d :].reshape(d, d))
 
     ctx.call(weight_grad, previous, d_x, d_weight, writes=[d_weight], harmless=True)
-    _bias_grad(ctx, d_x)
+    bias_grad(ctx, d_x)
