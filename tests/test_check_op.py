@@ -251,3 +251,43 @@ def test_a_built_in_op_takes_other_samples_and_passes_at_a_tie():
 
 def test_a_reference_can_be_called_on_any_input():
     assert mf.testing.expected("sequence_pool", X, "max")["Out"].tolist() == [2.0, 0.25, 1.5]
+
+
+def test_an_op_may_refuse_empty_sequences():
+    def refuse_empty(offsets):
+        if not np.diff(offsets).all():
+            raise ValueError("every sequence needs a row")
+
+    @mf.op(no_grad=True)
+    def planted(x: mf.Variable) -> mf.Variable:
+        mf.check(refuse_empty, x.rows.offsets)
+        return x.like(rows=x.rows.parent)
+
+    jit.kernel(planted, "float32")(lambda ctx: first_row(ctx.input("X"), ctx.output("Out")))
+    check_op(planted, [X], lambda x: x.pool(lambda rows: rows[0]))
+
+
+def test_a_weight_as_long_as_the_batch_is_not_taken_for_part_of_it():
+    @mf.op(no_grad=True)
+    def planted(x: mf.Variable, w: mf.Variable) -> mf.Variable:
+        return x.like()
+
+    @mf.kernel(planted, "cpu", "float32")
+    def forward(ctx):
+        np.multiply(ctx.input("X").data, ctx.input("W").data, out=ctx.output("Out").data)
+
+    rows = np.arange(9.0).reshape(3, 3)
+    check_op(planted, [(rows, rows[1]), (mf.LoDTensor(rows, [[0, 1, 2, 3]]), rows[1])], np.multiply)
+
+
+def test_a_float32_reference_is_not_differentiated():
+    check_op(my_softmax(dtype="float32"), [X], lambda x: reference(x).data.astype("float32"))
+
+
+def test_a_size_taken_from_shape_is_explained():
+    @mf.op
+    def planted(x: mf.Variable) -> mf.Variable:
+        return x.like([x.shape[0], 1])
+
+    with mf.Program(), pytest.raises(mf.MiniflowError, match=r"take sizes from `x.dims`"):
+        planted(mf.data("x", [-1]))

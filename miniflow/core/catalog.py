@@ -45,11 +45,18 @@ def _row(op: Op) -> list[str]:
     return [op.type, *(_dtypes(op.type, device) for device in DEVICES), _gradient(op)]
 
 
+def _number(bound: float) -> str:
+    is_large_power = isinstance(bound, int) and abs(bound) > 2**16 and bound.bit_count() == 1
+    return f"{'-' * (bound < 0)}2**{int(bound).bit_length() - 1}" if is_large_power else str(bound)
+
+
 def _type_name(annotation: Any) -> str:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         rules = [rule for note in arguments[1:] for rule in getattr(note, "metadata", [note])]
-        bounds = [f"{sign} {getattr(r, k)}" for r in rules for k, sign in _BOUNDS.items() if hasattr(r, k)]
+        bounds = [
+            f"{sign} {_number(getattr(r, k))}" for r in rules for k, sign in _BOUNDS.items() if hasattr(r, k)
+        ]
         return f"{_type_name(arguments[0])} {' and '.join(bounds)}".strip()
     if origin is Literal:
         return " or ".join(map(repr, arguments))
@@ -91,8 +98,8 @@ def table() -> str:
 
 def describe(type: str) -> str:
     """One op's slots, attributes, gradient and kernels."""
-    op = registry.op(type)
-    facts = _aligned([*_facts(op), *((device, _dtypes(type, device)) for device in DEVICES)])
+    op = registry.owner(type)
+    facts = _aligned([*_facts(op), *((device, _dtypes(op.type, device)) for device in DEVICES)])
     return "\n\n".join(filter(None, [_signature(op), inspect.getdoc(op.infer), facts]))
 
 

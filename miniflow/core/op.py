@@ -140,10 +140,10 @@ class Op(Generic[P, R]):
         returned = result if isinstance(result, tuple) else (result,)
         if len(returned) != len(self.outputs):
             raise InvalidError(f"the body returned {len(returned)} values; name them in @op(outputs=[...])")
-        if not all(isinstance(v, Variable) and not v.name for v in returned) or len(set(returned)) < len(
-            returned
-        ):
+        if len({v for v in returned if isinstance(v, Variable) and not v.name}) < len(returned):
             raise InvalidError("the body must return a new variable for each output, such as `x.like()`")
+        if any((dim.size or 0) < 0 for output in returned for dim in output.dims):
+            raise InvalidError("an output's size cannot be negative; take sizes from `x.dims`, not `x.shape`")
         return dict(zip(self.outputs, returned, strict=True))
 
     def __repr__(self) -> str:

@@ -68,13 +68,17 @@ class OpRegistry:
             raise not_found("op", type, self.ops)
         return self.ops[type]
 
+    def owner(self, type: str) -> Op:
+        """The op of this type, or the one whose grad op has it."""
+        return self.op(type if type in self.ops else type.removesuffix("_grad"))
+
     def register(
         self, keys: Sequence[Key], kernel: Kernel, library: str = "plain", replace: bool = False
     ) -> None:
         if replace and not _function(kernel).__module__.startswith("miniflow."):
             self.load_plugins()  # or a plugin could replace this kernel in turn
         for key in keys:
-            self.op(key[0] if key[0] in self.ops else key[0].removesuffix("_grad"))
+            self.owner(key[0])
             if key[1] not in DEVICES:
                 raise not_found("device", key[1], DEVICES)
             old = self._kernels.get(key, {}).get(library)

@@ -3,26 +3,28 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from miniflow.core.device import find_device
 from miniflow.core.dtypes import FLOATS, dtype_name
-from miniflow.core.errors import DeviceError, InvalidError, KernelError, MiniflowError, OutOfRangeError
+from miniflow.core.errors import DeviceError, MiniflowError
+from miniflow.core.grad import GradOp
 from miniflow.core.op import Op
 from miniflow.core.registry import registry
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import grad_var_name
 from miniflow.testing.compare import check_slopes, check_value
-from miniflow.testing.guarded import Fault, unchanged
+from miniflow.testing.guarded import Fault, first, unchanged
 from miniflow.testing.references import Reference, call_reference, known
 from miniflow.testing.sampling import Case, Sample, as_sample
 from miniflow.testing.trial import Trial, labelled
 
 
 def check_op(
-    op: Op | str,
+    op: Op | GradOp | str,
     samples: Iterable[Any] | None = None,
     reference: Reference | None = None,
     *,
@@ -35,7 +37,8 @@ def check_op(
     also tried with empty sequences and as an empty batch. `reference` takes the same arguments and returns
     the outputs; without one, kernels are compared with the CPU's float64 one. Raises AssertionError.
     """
-    op = registry.op(op) if isinstance(op, str) else op
+    if not isinstance(op, Op):
+        op = registry.owner(op if isinstance(op, str) else op.type)
     own_samples, own_reference = known(op)
     if isinstance(samples, Mapping | Sample | LoDTensor | np.ndarray):
         samples = [samples]
@@ -80,14 +83,14 @@ class _Checker:
                 "as an empty batch": case.as_empty_batch(),
             }
             for how, guesses in variants.items():
-                if variant := next((guess for guess in guesses if _accepts(trial, guess)), None):
+                if variant := _best(trial, guesses):
                     stays_finite = finite and how == "with empty sequences"
                     self.check_case(trial, exact, variant, f"sample {number} {how}", True, stays_finite)
             ran |= trial.kernels
         for type in (self.op.type, self.op.grad.type) if self.dtype in FLOATS else (self.op.type,):
             key = type, self.device.kind, self.dtype
             if registry.libraries(key) and (type, self.dtype) not in ran:
-                why = "its grad maker never uses it" if ran and type != self.op.type else "pass samples=[...]"
+                why = "no grad maker appends it" if ran and type != self.op.type else "pass samples=[...]"
                 raise AssertionError(f"no sample runs the kernel {key}; {why}")
 
     @contextmanager
@@ -96,9 +99,7 @@ class _Checker:
             yield
         except (Fault, MiniflowError) as fault:
             key = f"{type, self.device.kind, self.dtype}, library {self.library!r}"
-            raise AssertionError(f"{key}: {fault}\non {title}:\n{case}") from (
-                None if isinstance(fault, Fault) else fault
-            )
+            raise AssertionError(f"{key}: {fault}\non {title}:\n{case}") from fault.__cause__
 
     def check_case(
         self,
@@ -109,7 +110,7 @@ class _Checker:
         guessed: bool = False,
         finite: bool = False,
     ) -> bool:
-        """Returns whether all outputs are finite. With `finite`, they must be unless the reference's are not."""
+        """Returns whether all outputs are finite. With `finite`, those without a reference must be."""
         with self.blaming(self.op.type, title, case):
             outputs = trial.forward.checked(labelled(case.inputs))
             wanted = self.wanted(case, guessed)
@@ -119,13 +120,15 @@ class _Checker:
                 if slot in wanted:
                     check_value(slot, output, wanted[slot], "the reference", guessed)
                 elif finite and not np.isfinite(output.data).all():
-                    raise Fault(f"{slot}{np.argwhere(~np.isfinite(output.data))[0].tolist()} is not finite")
+                    at = first(~np.isfinite(output.data))
+                    raise Fault(f"{slot}{at} is not finite; if that is meant, pass a reference that says so")
             if not wanted and exact:
                 for slot, value in exact.values(case.cast(self.op, "float64")).items():
                     check_value(slot, outputs[slot], value, "the CPU's float64 kernel")
         if trial.wrt:
             with self.blaming(self.op.grad.type, title, case):
-                self.check_gradients(trial, exact, case, outputs, bool(wanted))
+                precise = all(k in wanted and np.asarray(wanted[k]).dtype == float for k in trial.targets)
+                self.check_gradients(trial, exact, case, outputs, precise)
         return all(np.isfinite(output.data).all() for output in outputs.values())
 
     def wanted(self, case: Case, guessed: bool) -> dict[str, Any]:
@@ -137,6 +140,7 @@ class _Checker:
     def check_gradients(
         self, trial: Trial, exact: Trial | None, case: Case, outputs: dict[str, LoDTensor], referenced: bool
     ) -> None:
+        """Slopes come from the float64 kernel, else from a float64 reference, else from the kernel itself."""
         random = np.random.default_rng(0)
         weights = {
             slot: random.uniform(0.5, 1.5, outputs[slot].shape) * random.choice([-1, 1], outputs[slot].shape)
@@ -151,18 +155,20 @@ class _Checker:
             gradients += [(label, results[grad_var_name(label)], len(wrt) > 1) for label in wrt]
 
         function: Callable[[Case], Mapping[str, Any]] = (exact or trial).values
-        if not exact and referenced and (reference := self.reference):
-            function = lambda case: call_reference(reference, self.op, case)  # noqa: E731
+        if not exact and referenced and self.reference:
+            function = partial(call_reference, self.reference, self.op)
         precise = case.cast(self.op, "float64" if exact or referenced else self.dtype)
         check_slopes(function, precise, {k: seeds[grad_var_name(k)].data for k in weights}, gradients)
 
 
-def _accepts(trial: Trial, case: Case) -> bool:
-    """Whether the op takes a guessed case. A crash or an index out of bounds is no refusal."""
-    try:
-        trial.forward.once(labelled(case.inputs))
-    except (InvalidError, OutOfRangeError) as error:
-        return "out of bounds" in str(error)
-    except (Fault, KernelError):
-        pass
-    return True
+def _best(trial: Trial, guesses: Iterable[Case]) -> Case | None:
+    """The first guess that runs, or else one on which a kernel fails. None if the op refuses them all."""
+    failed = None
+    for guess in guesses:
+        try:
+            trial.forward.once(labelled(guess.inputs))
+            return guess
+        except (Fault, MiniflowError) as error:
+            if isinstance(error, Fault) or "is out of bounds" in str(error):
+                failed = failed or guess
+    return failed

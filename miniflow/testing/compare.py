@@ -7,7 +7,7 @@ import numpy as np
 
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import grad_var_name
-from miniflow.testing.guarded import Fault
+from miniflow.testing.guarded import Fault, first
 from miniflow.testing.sampling import Case
 from miniflow.testing.trial import labelled
 
@@ -40,7 +40,7 @@ def check_value(slot: str, output: LoDTensor, wanted: Any, source: str, guessed:
             raise Fault(f"{slot} has the inferred LoD {inferred}, but {source} gives {lod}")
     want = want.reshape(got.shape)
     wrong = (got != want) if got.dtype.kind != "f" else np.isnan(want) & ~np.isnan(got) & (not guessed)
-    at, count = np.argwhere(wrong)[0].tolist() if wrong.any() else [], int(wrong.sum())
+    at, count = first(wrong) if wrong.any() else [], int(wrong.sum())
     if got.dtype.kind == "f" and not count:
         tolerance = VALUE_TOLERANCE[min(got.itemsize, want.itemsize if want.dtype.kind == "f" else 8)]
         rounded = want.astype(got.dtype)

@@ -8,11 +8,12 @@ import numpy as np
 
 from miniflow.core.device import Device, to_host
 from miniflow.core.dtypes import Array
+from miniflow.core.errors import MiniflowError
 from miniflow.core.program import Program
 from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import Variable
-from miniflow.jit.steps import Storage
+from miniflow.jit.steps import Call, Storage
 from miniflow.runtime.frame import Frame
 from miniflow.runtime.memory import plan_memory
 from miniflow.runtime.plan import Plan
@@ -50,6 +51,18 @@ class GuardedPlan(Plan):
             self.frame.slot(storage)
             allocate = partial(self._allocate, self.frame, storage, self.frame.sizes(storage.dims))
             self.sizes.stages[self.sizes.need(*storage.dims)].allocations.append(allocate)
+
+    def _caller(self, call: Call) -> Callable[[], None]:
+        """Whatever a kernel raises is a Fault. Only the op's own checks may refuse an input."""
+        run = super()._caller(call)
+
+        def guarded() -> None:
+            try:
+                run()
+            except MiniflowError as error:
+                raise Fault(error) from error
+
+        return guarded
 
     def _allocate(self, frame: Frame, storage: Storage, sizes: Callable[..., tuple[int, ...]]) -> None:
         frame.set_array(storage, self._guarded(storage, sizes(frame.words), np.dtype(storage.dtype)))

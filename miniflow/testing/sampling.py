@@ -151,9 +151,10 @@ class Case:
 
     def as_empty_batch(self) -> Iterator[Case]:
         """Guesses at this case with no rows."""
-        if any(map(self.is_batch, self.tensors)):
-            yield self.mapped(lambda tensor: tensor.take([]) if self.is_batch(tensor) else tensor)
-            yield self.mapped(lambda tensor: tensor.take([]) if tensor.lod else tensor)
+        if batch := [*filter(self.is_batch, self.tensors)]:
+            yield self.mapped(lambda tensor: tensor.take([]) if tensor in batch else tensor)
+            surest = [t for t in batch if t.lod] or [t for t in batch if t.data.ndim == batch[0].data.ndim]
+            yield self.mapped(lambda tensor: tensor.take([]) if tensor in surest else tensor)
 
     def __str__(self) -> str:
         with np.printoptions(threshold=64, precision=6):

@@ -61,6 +61,8 @@ class Trial:
         return Trial(self.op, self.case.cast(self.op, "float64"), CPU, "plain")
 
     def values(self, case: Case) -> dict[str, LoDTensor]:
+        """The outputs, unchecked."""
+        self.forward.blocks.clear()
         return dict(zip(self.outputs, self.forward.run(labelled(case.inputs), Scope()), strict=True))
 
     @cached_property
