@@ -1,5 +1,6 @@
 """Kernels that move or convert elements, and the means for other kernels to work along any axis."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
@@ -10,10 +11,12 @@ import numpy as np
 from miniflow import jit
 from miniflow.core.dims import ONE, Dim, product
 from miniflow.core.dtypes import DTYPES, INTS, Array
-from miniflow.jit import In, Out, Shared, lanes, row
+from miniflow.jit import In, Out, Shared, SharedOut, lanes, row
 from miniflow.jit.launching import copy
 from miniflow.kernels.basic import view
 from miniflow.ops import axes as ops
+
+STRIP = 256
 
 jit.kernel(ops.stop_gradient, DTYPES)(view)
 
@@ -35,16 +38,25 @@ def cast(ctx: jit.Context) -> None:
 
 
 @jit.per_row
-def swap_axes(x: Shared, out: Out, first: int, second: int, inner: int | None) -> None:
+def swap_blocks(x: Shared, out: Out, first: int, second: int, inner: int) -> None:
     """From [outer, first, second, inner] to [outer, second, first, inner]. A row is the last two."""
     start = row() // second * first * second + row() % second
-    if inner is None:
-        for i in lanes(len(out)):
-            out[i] = x[start + i * second]
-    else:
-        for i in range(first):
-            for j in lanes(inner):
-                out[i * inner + j] = x[(start + i * second) * inner + j]
+    for i in range(first):
+        for j in lanes(inner):
+            out[i * inner + j] = x[(start + i * second) * inner + j]
+
+
+@jit.per_row
+def swap_strip(x: Shared, out: SharedOut, first: int, second: int) -> None:
+    """The same without `inner`. An item is a strip of a column, so that the next finds its lines cached."""
+    band, j, bands = row() // second, row() % second, (first + STRIP - 1) // STRIP
+    start, top = band // bands * first * second, band % bands * STRIP
+    for i in lanes(top, min(top + STRIP, first)):
+        out[start + j * first + i] = x[start + i * second + j]
+
+
+def _strips(outer: int, first: int, second: int) -> int:
+    return outer * math.ceil(first / STRIP) * second
 
 
 def _swaps(dims: Sequence[Dim], perm: Sequence[int]) -> Iterator[list[Dim]]:
@@ -68,8 +80,11 @@ def permute(
     dims, swaps = [x.dims[axis] for axis in perm], list(_swaps(x.dims, perm))
     for number, (outer, first, second, inner) in enumerate(swaps, 1):
         swapped = out if out and number == len(swaps) else ctx.temporary(dims, x.dtype)
-        matrix = swapped.reshape(product([outer, second]), product([first, inner]))
-        swap_axes(x, matrix, first, second, None if inner is ONE else inner)
+        if inner is ONE:
+            swap_strip(x, swapped, first, second, over=Dim.computed(_strips, outer, first, second))
+        else:
+            matrix = swapped.reshape(product([outer, second]), product([first, inner]))
+            swap_blocks(x, matrix, first, second, inner)
         x = swapped
     if out and not swaps:
         copy(x.reshape(*out.dims), out=out)
@@ -92,6 +107,19 @@ def rows_along(
     for result, output in zip(made, writes, strict=True):
         if result is not output:
             permute(ctx, result, np.argsort(perm).tolist(), output)
+
+
+def _even_offsets(count: int, length: int) -> np.ndarray:
+    return np.arange(count + 1) * length
+
+
+def as_sequences(x: jit.Tensor, run: range, *reduced: jit.Tensor) -> list[jit.Tensor]:
+    """`x` as sequences along a run of its axes, then tensors with a row for each sequence."""
+    parts = x.dims[: run.start], x.dims[run.start : run.stop], x.dims[run.stop :]
+    count, length, width = (product(dims).dense for dims in parts)
+    keeper = count if count.size is None else length  # a fixed Dim lives for ever, and so would what it keeps
+    rows = keeper.derive(_even_offsets, count, length, parent=count)
+    return [x.reshape(rows, width), *(tensor.reshape(count, width) for tensor in reduced)]
 
 
 @jit.kernel(ops.transpose, DTYPES)

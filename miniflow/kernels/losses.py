@@ -1,9 +1,11 @@
 """Kernels for losses."""
 
-from math import exp, inf, log, log1p
+from math import exp, log, log1p
+from typing import Any
 
 from miniflow import jit
 from miniflow.jit import In, Out, lanes, require
+from miniflow.kernels import sequence
 from miniflow.kernels.axes import rows_along
 from miniflow.ops import losses as ops
 
@@ -106,20 +108,10 @@ def sigmoid_cross_entropy_grad(ctx: jit.Context) -> None:
 
 
 @jit.helper
-def normalizer(x: In, softmax: Out) -> tuple[float, float]:
+def normalizer(x: In, softmax: Any) -> tuple[float, float]:
     """Write the softmax of a row. Returns two numbers that, taken from a logit in turn, leave its log."""
-    top = -inf
-    for j in lanes(len(x)):
-        top = max(top, x[j])
-    shift, total = 0.0 if top == -inf else top, 0.0
-    for j in lanes(len(x)):
-        softmax[j] = weight = exp(x[j] - shift)
-        total += weight
-    divisor = 1.0 if total == 0.0 else total
-    factor = 1.0 / divisor
-    for j in lanes(len(x)):
-        softmax[j] *= factor
-    return shift, log(divisor)
+    shift, total = sequence.softmax(x, softmax)
+    return shift, 0.0 if total == 0.0 else log(total)
 
 
 @jit.per_row

@@ -1,29 +1,78 @@
 """Kernels that normalise along axes."""
 
-from math import inf, sqrt
+from math import exp, inf, sqrt
 
 from miniflow import jit
-from miniflow.jit import In, Out, Shared, finfo, lanes
+from miniflow.core.dims import ONE, product
+from miniflow.jit import In, InOut, Out, SeqIn, SeqSum, Shared, finfo, lanes
 from miniflow.jit.launching import copy
 from miniflow.kernels import sequence
-from miniflow.kernels.axes import rows_along
+from miniflow.kernels.axes import as_sequences
 from miniflow.ops import normalization as ops
 
-softmax_row, softmax_row_grad = jit.per_row(sequence.softmax), jit.per_row(sequence.softmax_grad)
+
+@jit.per_row
+def softmax_row(x: In, out: Out) -> None:
+    sequence.softmax(x, out)
+
+
+softmax_row_grad = jit.per_row(sequence.softmax_grad)
+
+
+@jit.per_row
+def column_weights(x: In, top: SeqIn, weights: Out, total: SeqSum) -> None:
+    for j in lanes(len(x)):
+        weights[j] = weight = exp(x[j] - (0.0 if top[j] == -inf else top[j]))
+        total[j] += weight
+
+
+@jit.per_row
+def column_shares(out: InOut, total: SeqIn) -> None:
+    for j in lanes(len(out)):
+        out[j] = 0.0 if total[j] == 0.0 else out[j] / total[j]
+
+
+@jit.per_row
+def column_dots(out: In, d_out: In, dot: SeqSum) -> None:
+    for j in lanes(len(out)):
+        dot[j] += out[j] * d_out[j]
+
+
+@jit.per_row
+def column_softmax_grad(out: In, d_out: In, dot: SeqIn, d_x: Out) -> None:
+    for j in lanes(len(out)):
+        d_x[j] = out[j] * (d_out[j] - dot[j])
+
+
+def _along_axis(ctx: jit.Context, *tensors: jit.Tensor) -> tuple[bool, list[jit.Tensor]]:
+    """Whether the axis is in effect the last; and the tensors as rows if it is, else as sequences."""
+    axis = ctx.attr("axis") % len(tensors[0].dims)
+    if product(tensors[0].dims[axis + 1 :]) is ONE:
+        return True, [tensor.as_rows(axis) for tensor in tensors]
+    (first,) = as_sequences(tensors[0], range(axis, axis + 1))
+    return False, [tensor.reshape(*first.dims) for tensor in tensors]
 
 
 @jit.kernel(ops.softmax)
 def softmax(ctx: jit.Context) -> None:
-    with rows_along(ctx, [ctx.attr("axis")], [ctx.input("X")], [ctx.output("Out")]) as matrices:
-        softmax_row(*matrices)
+    in_rows, (x, out) = _along_axis(ctx, ctx.input("X"), ctx.output("Out"))
+    if in_rows:
+        softmax_row(x, out)
+        return
+    top, total, index = (ctx.temporary([x.rows.parent, x.width], t) for t in (x.dtype, x.dtype, "int64"))
+    sequence.pool_max(x, top, index, 0.0)
+    column_weights(x, top, out, total)
+    column_shares(out, total)
 
 
 @jit.kernel(ops.softmax.grad)
 def softmax_grad(ctx: jit.Context) -> None:
-    with rows_along(
-        ctx, [ctx.attr("axis")], [ctx.input("Out"), ctx.grad("Out")], [ctx.grad("X")]
-    ) as matrices:
-        softmax_row_grad(*matrices)
+    in_rows, (out, d_out, d_x) = _along_axis(ctx, ctx.input("Out"), ctx.grad("Out"), ctx.grad("X"))
+    if in_rows:
+        softmax_row_grad(out, d_out, d_x)
+        return
+    column_dots(out, d_out, dot := ctx.temporary([out.rows.parent, out.width], out.dtype))
+    column_softmax_grad(out, d_out, dot, d_x)
 
 
 @jit.helper

@@ -104,7 +104,7 @@ def note_places(ids: In, places: SharedOut) -> None:
 
 
 @jit.helper
-def is_moving(m: In, v: In) -> bool:
+def is_moving(m: InOut, v: InOut) -> bool:
     total = 0.0
     for j in lanes(len(m)):
         total += abs(m[j]) + (0.0 if v is None else v[j])
@@ -123,7 +123,7 @@ def step_all_rows(
     power2: Shared,
     attrs: Any,
 ) -> None:
-    """One pass over the table, with no dense gradient. A row at rest is only read, and its values not."""
+    """One pass over the table, with no dense gradient. A row whose moments are all zero is left as it is."""
     if place[0] >= 0:
         step_row(p, sums.row(place[0]), m, v, (rate, power1, power2), attrs)
     elif attrs.weight_decay or is_moving(m, v):

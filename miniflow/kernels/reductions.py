@@ -4,14 +4,12 @@ from collections.abc import Sequence
 from itertools import groupby
 from math import isnan
 
-import numpy as np
-
 from miniflow import jit
 from miniflow.core.dims import ONE, Dim, product
 from miniflow.core.dtypes import NUMBERS
 from miniflow.jit import In, Out, SeqIn, SeqSum, lanes
 from miniflow.jit.launching import copy
-from miniflow.kernels.axes import rows_along
+from miniflow.kernels.axes import as_sequences, rows_along
 from miniflow.kernels.elementwise import divide
 from miniflow.kernels.sequence import pool_grad, pool_max
 from miniflow.ops import reductions as ops
@@ -30,18 +28,6 @@ def _runs(axes: Sequence[int]) -> list[range]:
 
 def _ones_at(dims: Sequence[Dim], axes: Sequence[int]) -> list[Dim]:
     return [ONE if axis in axes else dim for axis, dim in enumerate(dims)]
-
-
-def _even_offsets(count: int, length: int) -> np.ndarray:
-    return np.arange(count + 1) * length
-
-
-def _as_sequences(x: jit.Tensor, run: range, *reduced: jit.Tensor) -> list[jit.Tensor]:
-    """`x` as sequences along a run of its axes, then tensors with a row for each sequence."""
-    parts = x.dims[: run.start], x.dims[run.start : run.stop], x.dims[run.stop :]
-    count, length, width = (product(dims).dense for dims in parts)
-    rows = Dim.computed(_even_offsets, count, length, parent=count)
-    return [x.reshape(rows, width), *(tensor.reshape(count, width) for tensor in reduced)]
 
 
 def _is_inside(x: jit.Tensor, run: range) -> bool:
@@ -65,7 +51,7 @@ def summed(ctx: jit.Context, x: jit.Tensor) -> jit.Tensor:
     for run in reversed(_runs(_axes(ctx, x))):
         total = ctx.temporary(_ones_at(x.dims, run), x.dtype)
         if _is_inside(x, run):
-            sum_rows(*_as_sequences(x, run, total))
+            sum_rows(*as_sequences(x, run, total))
         else:
             copy(x, out=total)
         x = total
@@ -79,7 +65,7 @@ def spread(ctx: jit.Context, d_out: jit.Tensor) -> None:
     for run in _runs(axes):
         wider = ctx.temporary([*dims[: run.stop], *gradient.dims[run.stop :]], d_out.dtype)
         if _is_inside(wider, run):
-            repeat_rows(*_as_sequences(wider, run, gradient))
+            repeat_rows(*as_sequences(wider, run, gradient))
         else:
             copy(gradient, out=wider)
         gradient = wider
@@ -139,7 +125,7 @@ def find_max(ctx: jit.Context, out: jit.Tensor, index: jit.Tensor) -> None:
     x = ctx.input("X")
     axes = _axes(ctx, x)
     if run := _columns_run(x, axes):
-        pool_max(*_as_sequences(x, run, out, index), 0.0)
+        pool_max(*as_sequences(x, run, out, index), 0.0)
     else:
         dims = _ones_at(x.dims, axes)
         with rows_along(ctx, axes, [x], [out.reshape(*dims), index.reshape(*dims)]) as matrices:
@@ -161,7 +147,7 @@ def reduce_max_grad(ctx: jit.Context) -> None:
     d_out, index, d_x = ctx.grad("Out"), ctx.input("MaxIndex"), ctx.grad("X")
     axes = _axes(ctx, d_x)
     if run := _columns_run(d_x, axes):
-        d_x, d_out, index = _as_sequences(d_x, run, d_out, index)
+        d_x, d_out, index = as_sequences(d_x, run, d_out, index)
         pool_grad(d_out, index, d_x, "max")
     else:
         dims = _ones_at(d_x.dims, axes)

@@ -1,0 +1,107 @@
+"""Find the banking questions that ask what a new one asks, and print NDCG@10 on BANKING77's test split.
+
+Each test question is a query, the training questions are the documents, and a document is relevant if
+it has the query's intent. One encoder, a bag of embeddings, serves both sides. The settings were chosen
+with --validate, which reads only the training split.
+
+    python examples/similar_questions.py FOLDER
+
+FOLDER holds train.csv and test.csv, gzipped or not, from banking_data/ in
+https://github.com/PolyAI-LDN/task-specific-datasets (Casanueva et al., 2020; CC BY 4.0).
+"""
+
+import argparse
+import csv
+import gzip
+import re
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+from tqdm import trange
+
+import miniflow as mf
+from miniflow import layers as L
+
+WIDTH, DROPOUT, SHARPNESS = 128, 0.5, 15  # the last multiplies cosines before their softmax
+EPOCHS, BATCH, RATE = 20, 256, 0.01
+
+
+def read(folder: Path, split: str) -> np.ndarray:
+    """Rows of (text, intent)."""
+    path = next(filter(Path.exists, [folder / f"{split}.csv", folder / f"{split}.csv.gz"]), None)
+    if not path:
+        raise SystemExit(f"expected {split}.csv or {split}.csv.gz in {folder}")
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig", newline="") as file:
+        rows = [(row.get("text"), row.get("category")) for row in csv.DictReader(file)]
+    if not rows or any(None in row for row in rows):
+        raise SystemExit(f"expected {path} to have the header text,category and rows of those two fields")
+    return np.array(rows)
+
+
+def features(text: str) -> list[str]:
+    """Words, pairs of words, and runs of four letters, which survive typing errors."""
+    words = [f"<{word}>" for word in re.findall(r"\w+", text.lower())]
+    runs = [word[start : start + 4] for word in words for start in range(len(word) - 3)]
+    return words + [first + second for first, second in pairwise(words)] + runs
+
+
+def as_ids(texts: np.ndarray, vocabulary: dict[str, int]) -> mf.LoDTensor:
+    known = [[vocabulary[feature] for feature in features(text) if feature in vocabulary] for text in texts]
+    return mf.LoDTensor.from_sequences(known, dtype="int64")
+
+
+def encode(name: str, table: mf.Variable) -> mf.Variable:
+    """A unit vector for each text."""
+    ids = mf.data(name, [-1], "int64", lod_level=1)
+    summed = L.sequence_pool(L.dropout(L.lookup_table(table, ids), DROPOUT), "sum")
+    return L.layer_norm(summed, scale=False, bias=False) / WIDTH**0.5
+
+
+def ndcg_at_10(scores: np.ndarray, relevant: np.ndarray) -> float:
+    discounts = 1 / np.log2(np.arange(2, 12))[: scores.shape[1]]
+    found = np.take_along_axis(relevant, np.argsort(-scores)[:, :10], axis=1) @ discounts
+    ideal = (np.arange(len(discounts)) < relevant.sum(axis=1, keepdims=True)) @ discounts
+    return float(np.mean(found / np.maximum(ideal, 1)))
+
+
+def main(folder: Path, validate: bool) -> None:
+    rng = np.random.default_rng(0)
+    train = rng.permutation(read(folder, "train"))
+    test, train = np.split(train, [len(train) // 5]) if validate else (read(folder, "test"), train)
+    seen = sorted({feature for text in train[:, 0] for feature in features(text)})
+    vocabulary = {feature: id for id, feature in enumerate(seen)}
+    documents, intents = as_ids(train[:, 0], vocabulary), np.unique(train[:, 1], return_inverse=True)[1]
+    steps = -(-len(train) // BATCH)
+
+    with mf.Program(seed=0) as program:
+        table = mf.parameter("table", [len(vocabulary), WIDTH], init=mf.initializer.Normal(std=0.05))
+        scores = L.matmul(encode("query", table), encode("document", table), trans_y=True)
+        relevant = mf.data("relevant", [-1, -1])
+        wanted = relevant / L.reduce_sum(relevant, dim=1, keep_dim=True)
+        loss = L.mean(L.softmax_with_cross_entropy(SHARPNESS * scores, wanted, soft_label=True))
+        mf.optimizer.Adam(mf.optimizer.cosine_decay(RATE, EPOCHS * steps)).minimize(loss)
+
+    executor = mf.Executor("cpu")
+    for _ in (progress := trange(EPOCHS, unit="epoch")):
+        # Sorted by intent in two random orders, the questions line up in pairs of one intent.
+        left, right = (np.lexsort([rng.random(len(train)), intents]) for _ in range(2))
+        pairs = {"query": documents.take(left), "document": documents.take(right), "intent": intents[left]}
+        losses = []
+        for feed in mf.batches(pairs, BATCH, seed=rng):
+            intent = np.asarray(feed.pop("intent"))
+            (value,) = executor.run(program, {**feed, "relevant": intent[:, None] == intent}, [loss])
+            losses.append(float(value))
+        progress.set_postfix(loss=np.mean(losses))
+
+    feed = {"query": as_ids(test[:, 0], vocabulary), "document": documents}
+    (found,) = executor.run(program.clone(for_test=True), feed, [scores])
+    ndcg = ndcg_at_10(np.asarray(found), test[:, 1, None] == train[:, 1])
+    print(f"{'Validation' if validate else 'Test'} NDCG@10: {ndcg:.3f}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path, help="the folder of the CSV files")
+    parser.add_argument("--validate", action="store_true", help="score a fifth of train instead of test")
+    main(**vars(parser.parse_args()))

@@ -1,0 +1,34 @@
+"""The similar-questions example, end to end on a data set of three made-up intents."""
+
+import csv
+import gzip
+import runpy
+from pathlib import Path
+
+import pytest
+
+main = runpy.run_path(str(Path(__file__).parent.parent / "examples/similar_questions.py"))["main"]
+INTENTS = "card", "transfer", "refund"
+
+
+def write(path, opener, encoding, count):
+    rows = [
+        (f'Where is my "{intent}",\nnumber {n}, for £5?', intent) for intent in INTENTS for n in range(count)
+    ]
+    with opener(path, "wt", encoding=encoding, newline="") as file:
+        csv.writer(file).writerows([("text", "category"), *rows])
+
+
+def test_it_learns_from_plain_and_gzipped_files(tmp_path, capsys):
+    write(tmp_path / "train.csv.gz", gzip.open, "utf-8", 12)
+    write(tmp_path / "test.csv", open, "utf-8-sig", 20)
+    main(tmp_path, validate=False)
+    assert capsys.readouterr().out.split()[-1] == "1.000"
+
+
+def test_it_names_a_missing_or_foreign_file(tmp_path):
+    with pytest.raises(SystemExit, match=r"train\.csv or train\.csv\.gz"):
+        main(tmp_path, validate=False)
+    (tmp_path / "train.csv").write_text("text;category\nhello;greeting\n")
+    with pytest.raises(SystemExit, match="header"):
+        main(tmp_path, validate=False)
