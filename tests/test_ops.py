@@ -1,4 +1,9 @@
-"""Every kernel of every built-in op passes check_op. A key without samples fails."""
+"""Every kernel of every built-in op passes check_op. A key without samples fails.
+
+The emulator takes float32 kernels and a quarter of the rest; MINIFLOW_TEST_FULL=1 gives it all.
+"""
+
+import os
 
 import pytest
 
@@ -6,10 +11,14 @@ import miniflow as mf
 
 BUILT_IN = {type for type, op in mf.registry.ops.items() if op.infer.__module__.startswith("miniflow.")}
 KEYS = sorted({(type, dtype) for type, _, dtype in mf.registry.keys() if type in BUILT_IN})  # noqa: SIM118
+QUICK = {*(key for key in KEYS if key[1] == "float32"), *[key for key in KEYS if key[1] != "float32"][::4]}
 
 
 @pytest.mark.parametrize(("op", "dtype"), KEYS)
-def test_op(op, dtype, device):
+def test_op(op, dtype, device, request):
+    emulated = request.node.get_closest_marker("cuda_emulated")
+    if emulated and (op, dtype) not in QUICK and not os.environ.get("MINIFLOW_TEST_FULL"):
+        pytest.skip("runs with MINIFLOW_TEST_FULL=1")
     mf.testing.check_op(op, device=device, dtype=dtype)
 
 

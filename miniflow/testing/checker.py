@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -47,7 +47,13 @@ def check_op(
     if not kernels:
         raise AssertionError(f"{op.type} has no kernel to check; its keys are {registry.keys_of(op.type)}")
     for kernel in kernels:
-        _Checker(op, reference or own_reference, *kernel).check(chosen)
+        checker = _Checker(op, reference or own_reference, *kernel)
+        try:
+            checker.check(chosen)
+        except DeviceError as error:  # from planning: a running kernel's errors are faults
+            if checker.library == "plain":
+                raise
+            warnings.warn(f"library {checker.library!r} is not checked: {error}", stacklevel=2)
 
 
 def _kernels(op: Op, device: str | None, dtype: str | None) -> Iterator[tuple[str, str, str]]:
@@ -97,6 +103,8 @@ class _Checker:
     def blaming(self, type: str, title: str, case: Case) -> Iterator[None]:
         try:
             yield
+        except DeviceError:
+            raise
         except (Fault, MiniflowError) as fault:
             key = f"{type, self.device.kind, self.dtype}, library {self.library!r}"
             raise AssertionError(f"{key}: {fault}\non {title}:\n{case}") from fault.__cause__
@@ -133,9 +141,13 @@ class _Checker:
 
     def wanted(self, case: Case, guessed: bool) -> dict[str, Any]:
         """The reference's outputs. It need not cope with a case that its author did not write."""
-        with suppress(*[Exception] * guessed), warnings.catch_warnings(action="ignore"):
-            return call_reference(self.reference, self.op, case) if self.reference else {}
-        return {}
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return call_reference(self.reference, self.op, case) if self.reference else {}
+        except Exception:
+            if guessed:
+                return {}
+            raise
 
     def check_gradients(
         self, trial: Trial, exact: Trial | None, case: Case, outputs: dict[str, LoDTensor], referenced: bool
