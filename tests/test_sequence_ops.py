@@ -49,7 +49,7 @@ EDITS = {
 
 @pytest.mark.parametrize("name", EDITS)
 def test_one_plan_follows_changing_batches(name, device):
-    """Each batch gives what it gives unfused on the CPU: all empty, none, and more sequences than rows too."""
+    """Against unfused runs on the CPU. Batches may be all empty, none, or have more sequences than rows."""
     with mf.Program(seed=0) as program:
         x = mf.data("x", [-1, 2], lod_level=1)
         out = EDITS[name](x * x + x)

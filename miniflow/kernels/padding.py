@@ -9,6 +9,7 @@ from miniflow.core.dims import ONE, product
 from miniflow.core.dtypes import DTYPES, INTS
 from miniflow.core.lod import Offsets
 from miniflow.jit import In, Out, SeqIn, Sum, lanes, position
+from miniflow.jit.steps import WIDE
 from miniflow.kernels.concat import advance
 from miniflow.kernels.sequence_edit import shift
 from miniflow.ops import padding as ops
@@ -62,9 +63,15 @@ def sequence_unpad_grad(ctx: jit.Context) -> None:
 
 @jit.per_row
 def mask_row(length: In, out: Out) -> None:
-    ones = length[0]
-    for j in lanes(len(out)):
-        out[j] = j < ones
+    ones = min(max(length[0], 0), len(out))
+    if len(out) < WIDE:
+        for j in lanes(len(out)):
+            out[j] = j < ones
+    else:  # two plain fills, which outrun 64-bit comparisons
+        for j in lanes(ones):
+            out[j] = 1
+        for j in lanes(ones, len(out)):
+            out[j] = 0
 
 
 @jit.kernel(ops.sequence_mask, INTS)

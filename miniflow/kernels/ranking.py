@@ -128,9 +128,10 @@ def pair_losses(scores: Siblings, labels: Siblings, loss: SeqSum, pairs: SeqSum)
     """Each row takes its pairs with the rows before it."""
     score, label, total, count = scores[position()], labels[position()], 0.0, 0
     for j in lanes(position()):
-        higher, lower = label > labels[j], label < labels[j]
-        total += logistic_loss(score - scores[j], float(higher)) if higher or lower else 0.0
-        count += higher or lower
+        other = labels[j]
+        if label > other or label < other:
+            total += logistic_loss(score - scores[j], float(label > other))
+            count += 1
     loss[0] += total
     pairs[0] += count
 
@@ -139,8 +140,9 @@ def pair_losses(scores: Siblings, labels: Siblings, loss: SeqSum, pairs: SeqSum)
 def pair_losses_grad(scores: Siblings, labels: Siblings, d_loss: SeqIn, d_score: Out) -> None:
     score, label, total = scores[position()], labels[position()], 0.0
     for j in lanes(length()):
-        higher, lower = label > labels[j], label < labels[j]
-        total += logistic_loss_slope(score - scores[j], float(higher)) if higher or lower else 0.0
+        other = labels[j]
+        if label > other or label < other:
+            total += logistic_loss_slope(score - scores[j], float(label > other))
     d_score[0] = total * d_loss[0]
 
 

@@ -58,7 +58,7 @@ def sequence_pad(
     with current_program(x):
         if isinstance(x, Variable) and not isinstance(pad_value, Variable):
             pad_value = fill_constant([], pad_value, x.dtype)
-        return padding.sequence_pad(x, pad_value, -1 if maxlen is None else maxlen)  # type: ignore[arg-type]
+        return padding.sequence_pad(x, pad_value, -1 if maxlen is None else maxlen)
 
 
 def sequence_conv(

@@ -27,7 +27,9 @@ def sequence_unpad(x: Value, length: Value) -> object:
 
 
 @reference(
-    "sequence_mask", Sample(ragged(ints(7, high=20))), Sample(ints(3, 2, low=-1, high=6), 4, dtype="bool")
+    "sequence_mask",
+    Sample(ragged([3, 0, 21, -2, 16, 1, 9])),
+    Sample(ints(3, 2, low=-1, high=6), 4, dtype="bool"),
 )
 def sequence_mask(x: Value, maxlen: int | None, dtype: str) -> object:
     steps = x.data.max(initial=0) if maxlen in (None, -1) else maxlen
