@@ -1,0 +1,103 @@
+"""Learn to rank web search results from their features, with one sequence for each query.
+
+    python examples/learning_to_rank.py FOLDER [--cross-validate]
+
+FOLDER holds msn1.fold1.train.5k.txt and msn1.fold1.test.5k.txt, gzipped or not. They are samples of
+Microsoft's MSLR-WEB data (Qin and Liu, arXiv:1306.2597, CC BY 4.0), from rankeval/test/data in
+https://github.com/hpclab/rankeval. The last line printed is NDCG@10.
+"""
+
+import argparse
+import fileinput
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+from tqdm import trange
+
+import miniflow as mf
+from miniflow import layers as L
+
+FEATURES = 136
+HIDDEN, DROPOUT, EPOCHS, QUERIES_PER_BATCH, RATE = 128, 0.1, 15, 8, 1e-3  # judged with --cross-validate
+
+Queries = dict[str, mf.LoDTensor]
+
+
+def read(path: Path) -> Queries:
+    """Lines of `label qid:N 1:value 2:value ...`, in which a query's results are adjacent."""
+    with fileinput.hook_compressed(path, "r", encoding="utf-8") as file:
+        rows = [fields for line in file if (fields := line.partition("#")[0].split())]
+    features = np.zeros((len(rows), FEATURES))
+    for values, row in zip(features, rows, strict=True):
+        for number, value in (pair.split(":") for pair in row[2:]):
+            values[int(number) - 1] = float(value)
+    lengths = [len(list(results)) for _, results in groupby(row[1] for row in rows)]
+    labels = np.array([row[:1] for row in rows], float)
+    columns = {"features": np.arcsinh(features), "label": labels}  # like a logarithm: features reach 2e8
+    return {
+        name: mf.LoDTensor.from_lengths(data.astype("float32"), [lengths]) for name, data in columns.items()
+    }
+
+
+def standardize(x: mf.Variable) -> mf.Variable:
+    """Give each feature mean 0 and variance 1 among the results of its own query."""
+    x -= L.sequence_expand_as(L.sequence_pool(x, "average"), x)
+    return x / L.sequence_expand_as(L.sqrt(L.sequence_pool(x * x, "average") + 1e-4), x)
+
+
+def ndcg(scores: mf.LoDTensor, labels: mf.LoDTensor) -> list[float]:
+    """NDCG@10 of each query; 0 for one with no relevant result."""
+    _, best = mf.evaluate(L.sequence_topk, scores, k=10)
+    figures = []
+    for top, label in zip(best.tolist(), labels.tolist(), strict=True):
+        gains, discounts = 2 ** np.ravel(label) - 1, 1 / np.log2(np.arange(len(top)) + 2)
+        ideal = np.sort(gains)[::-1][:10] @ discounts
+        figures.append(gains[np.ravel(top)] @ discounts / ideal if ideal else 0.0)
+    return figures
+
+
+def train_and_judge(train: Queries, held_out: Queries) -> list[float]:
+    with mf.Program(seed=0) as program:
+        features = mf.data("features", [-1, FEATURES], lod_level=1)
+        label = mf.data("label", [-1, 1], lod_level=1)
+        hidden = L.fc(L.dropout(standardize(features), DROPOUT), HIDDEN, "tanh")
+        score = L.fc(hidden, 1, bias=False)
+        loss = L.mean(L.sequence_rank_loss(score, label, normalize=True))
+        mf.optimizer.Adam(RATE).minimize(loss)
+
+    executor = mf.Executor()
+    for epoch in (progress := trange(EPOCHS, unit="epoch")):
+        feeds = mf.batches(train, QUERIES_PER_BATCH, seed=epoch)
+        progress.set_postfix(loss=np.mean([float(executor.run(program, feed, [loss])[0]) for feed in feeds]))
+    (scores,) = executor.run(program.clone(for_test=True), held_out, [score])
+    return ndcg(scores, held_out["label"])
+
+
+def cross_validate(queries: Queries, folds: int = 5) -> list[float]:
+    fold_of = np.arange(queries["label"].count) % folds
+
+    def part(chosen: np.ndarray) -> Queries:
+        return {name: column.take(np.flatnonzero(chosen)) for name, column in queries.items()}
+
+    return [x for fold in range(folds) for x in train_and_judge(part(fold_of != fold), part(fold_of == fold))]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--cross-validate", action="store_true", help="judge on the training queries alone")
+    args = parser.parse_args()
+
+    def split(name: str) -> Queries:
+        paths = sorted(args.folder.glob(f"*{name}*.txt*"))
+        return read(paths[0]) if paths else parser.error(f"{args.folder} has no msn1.fold1.{name}.5k.txt")
+
+    train = split("train")
+    figures = cross_validate(train) if args.cross_validate else train_and_judge(train, split("test"))
+    print(f"NDCG@10 over {len(figures)} {'held-out' if args.cross_validate else 'test'} queries:")
+    print(f"{np.mean(figures):.3f}")
+
+
+if __name__ == "__main__":
+    main()
