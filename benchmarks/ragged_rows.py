@@ -173,7 +173,7 @@ def pad(b: Batch) -> Case:
         miniflow=lambda L, x: L.sequence_pad(x, 0)[0],
         torch={
             "scatter": lambda _, x, places: x.new_zeros(flat).index_copy_(0, places, x).view(shape),
-            "nested": nested,
+            **({"nested": nested} if shape[0] < 10_000 else {}),  # it takes microseconds a sequence
         },
         compiled="scatter",
         jax={"scatter": scatter},

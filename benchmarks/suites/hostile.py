@@ -34,7 +34,8 @@ def cases(options: Options) -> Iterator[Case]:
     singles = Batch("singles", np.ones(ELEMENTS, np.int64), 1, device)
     widths = [long_tailed(f"width {width}", ELEMENTS, width, device) for width in (1, 3, 4096)]
     for op in ragged_rows.PACKED + ragged_rows.PADDED:
-        yield from map(op, [*widths, singles, *odd_batches(ELEMENTS, 128, device)])
+        if op is not ragged_rows.reshape:  # a view is the same in every shape
+            yield from map(op, [*widths, singles, *odd_batches(ELEMENTS, 128, device)])
     giant, float64 = odd_batches(ELEMENTS, 1, device)
     for op in ragged_columns.ON_SCORES:
         yield from map(op, [singles, giant, float64])
