@@ -14,6 +14,10 @@ from miniflow.core import catalog
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+EMULATE = (
+    f"import sys; sys.path.append({str(ROOT / 'tests')!r}); "
+    "import emulator.cupy; sys.modules['cupy'] = emulator.cupy"
+)
 
 
 def blocks(page):
@@ -27,9 +31,12 @@ def code(page):
 
 
 @pytest.mark.parametrize("page", [*filter(blocks, PAGES)], ids=lambda page: page.name)
-def test_blocks_run_in_order(page, tmp_path):
-    script = tmp_path / f"{page.name}.py"
-    script.write_text(code(page), "utf-8")
+def test_blocks_run_in_order(page, tmp_path, request):
+    script, source = tmp_path / f"{page.name}.py", code(page)
+    if 'Executor("cuda' in source:
+        request.getfixturevalue("emulated")  # which skips if the emulator cannot run
+        source = EMULATE + source
+    script.write_text(source, "utf-8")
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
