@@ -63,8 +63,10 @@ class DataParallel:
 
 def _on_joined_batch(program: Program, loss: Variable) -> Variable:
     """The loss again, with each of its sums and means over the batch taken over all ranks' batches."""
-    operations = program.needed([loss])[0]
-    sharded = {feed for feed in program.feeds if product(feed.dims).size != 1}
+    operations, reached = program.needed([loss])
+    # Beside feeds of any size, those of a fixed size are settings, such as class weights.
+    feeds = [feed for feed in program.feeds if feed in reached and product(feed.dims).size != 1]
+    sharded = {feed for feed in feeds if not _fixed(feed)} or set(feeds)
     reductions = set()
     for operation in operations:
         if not sharded.isdisjoint(flatten(operation.inputs)):

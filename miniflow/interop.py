@@ -6,14 +6,14 @@ from typing import Any
 
 from miniflow.backward import gradients
 from miniflow.core import pytorch
-from miniflow.core.dtypes import FLOATS
-from miniflow.core.errors import InvalidError, WrongTypeError
+from miniflow.core.dtypes import FLOATS, as_array
+from miniflow.core.errors import InvalidError, MiniflowError, WrongTypeError
 from miniflow.core.leaves import data
-from miniflow.core.lod import LoD
+from miniflow.core.lod import LoD, checked_lod
 from miniflow.core.optional import optional
 from miniflow.core.program import Program
 from miniflow.core.scope import Scope
-from miniflow.core.tensor import LoDTensor
+from miniflow.core.tensor import LoDTensor, unpacked
 from miniflow.core.variable import Variable
 from miniflow.runtime.executor import Executor
 
@@ -25,9 +25,10 @@ def torch_function(
 ) -> Callable[..., Any]:
     """The graph from the feeds `inputs` to `outputs`, as a function that PyTorch can differentiate.
 
-    It takes a tensor for each input, nested where that is ragged. It returns a tensor for each output: a
-    tuple of them, or the only one. Parameters are constants, read from `scope`. Backward computes again
-    what it needs of forward, so only the inputs stay alive.
+    It takes a tensor for each input, and returns one for each output: a tuple of them, or the only one.
+    Ragged data is a nested tensor or, at less cost, a pair (rows, offsets); ragged outputs follow the
+    inputs in that. Parameters are constants, read from `scope`. Backward computes again what it needs of
+    forward, so only the inputs stay alive.
     """
     graph = _Graph(program, inputs, outputs, scope)
     torch, function = optional("torch", "torch_function"), _autograd_function()
@@ -36,20 +37,36 @@ def torch_function(
         if len(values) != len(graph.inputs):
             names = ", ".join(repr(variable.name) for variable in graph.inputs)
             raise WrongTypeError(f"expected a tensor for each of {names}, but got {len(values)}")
-        tensors = [value if torch.is_tensor(value) else LoDTensor(value) for value in values]
-        given = [
-            pytorch.packed(t) if torch.is_tensor(t) else (pytorch.to_torch(t.data, ()), t.lod)
-            for t in tensors
-        ]
+        given = [_rows_and_lod(torch, *pair) for pair in zip(graph.inputs, values, strict=True)]
         lods: list[LoD] = []  # of the outputs
-        rows = function.apply(graph, [lod for _, lod in given], lods, *(rows for rows, _ in given))
-        packed = [
-            t for t in tensors if torch.is_tensor(t) and t.layout == torch.jagged and t.lengths() is None
-        ]
-        results = tuple(pytorch.nested(*pair, peers=packed) for pair in zip(rows, lods, strict=True))
-        return results if len(results) > 1 else results[0]
+        made = function.apply(graph, [lod for _, lod in given], lods, *(rows for rows, _ in given))
+        results = []
+        for rows, lod in zip(made, lods, strict=True):
+            if lod and any(map(_is_pair, graph.inputs, values)):
+                results.append((rows, torch.tensor(lod[0], device=rows.device)))
+            else:
+                results.append(pytorch.nested(rows, lod, peers=values))
+        return tuple(results) if len(results) > 1 else results[0]
 
     return call
+
+
+def _is_pair(variable: Variable, value: Any) -> bool:
+    return isinstance(value, tuple) and len(value) == 2 and variable.lod_level > 0
+
+
+def _rows_and_lod(torch: Any, variable: Variable, value: Any) -> tuple[Any, LoD]:
+    """An argument's rows, as a plain tensor that autograd can follow, and its LoD."""
+    try:
+        if torch.is_tensor(value):
+            return pytorch.packed(value)
+        if _is_pair(variable, value):
+            rows = torch.as_tensor(value[0])
+            return rows, checked_lod([unpacked(value[1])[0]], rows.shape)
+        data, lod = unpacked(value, variable.lod_level)
+        return pytorch.to_torch(as_array(data), ()), lod
+    except MiniflowError as error:
+        raise error.at(f"input {variable.name!r}") from None
 
 
 class _Graph:
@@ -88,7 +105,7 @@ class _Graph:
         for parameter in self.program.parameters:
             if parameter in advanced and parameter.dtype not in FLOATS and not program.for_test:
                 raise InvalidError(
-                    f"the outputs need {parameter!r}, a counter such as dropout's that no call would advance; "
+                    f"the outputs need {parameter!r}, a random state that no call would advance; "
                     "wrap program.clone(for_test=True), or feed the seed"
                 )
 

@@ -63,7 +63,9 @@ def inputs(sizes: list[int], width: int) -> Inputs:
     return Inputs(0.1 * normal(rng, VOCABULARY, width), normal(rng, width), encoding, list(map(batch, sizes)))
 
 
-def miniflow(given: Inputs, device: str, fuse: bool = True) -> Training:
+def miniflow(
+    given: Inputs, device: str, fuse: bool = True, wrap: Callable[[Any], Any] = lambda optimizer: optimizer
+) -> Training:
     import miniflow as mf
     from miniflow import layers as L
 
@@ -80,7 +82,7 @@ def miniflow(given: Inputs, device: str, fuse: bool = True) -> Training:
         query, good, bad = encode("query"), encode("good"), encode("bad")
         label = mf.data("label", [-1, 1])
         loss = L.mean(L.rank_loss(label, 10 * L.cos_sim(query, good), 10 * L.cos_sim(query, bad)))
-        mf.optimizer.SGD(RATE).minimize(loss)
+        wrap(mf.optimizer.SGD(RATE)).minimize(loss)
 
     executor = mf.Executor(device, fuse=fuse)
     feeds = itertools.cycle([{k: to_miniflow(v, device) for k, v in b.items()} for b in given.batches])

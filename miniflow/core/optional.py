@@ -14,7 +14,7 @@ class MissingPackageError(MiniflowError, ImportError):
 def optional(module: str, purpose: str) -> Any:
     """Import a module, or say which package `purpose` needs."""
     try:
-        return importlib.import_module(module)
+        return sys.modules.get(module) or importlib.import_module(module)
     except ImportError as error:
         package = module.partition(".")[0]
         raise MissingPackageError(f"{purpose} needs the package {package}; install it ({error})") from error

@@ -27,6 +27,8 @@ def from_torch(tensor: Any) -> tuple[Array, LoD]:
     if not isinstance(tensor, torch.Tensor):
         raise WrongTypeError(f"expected a PyTorch tensor, but got a {type(tensor).__name__}")
     rows, lod = packed(tensor)
+    if rows.is_cpu and rows.layout == torch.strided and rows.dtype in (torch.float32, torch.float64):
+        return rows.numpy(force=True), lod  # the same view as below, sooner
     rows = rows.detach().resolve_conj().resolve_neg()
     return from_dlpack(rows.float() if rows.dtype == torch.bfloat16 else rows), lod  # NumPy has no bfloat16
 
@@ -83,8 +85,10 @@ def nested(rows: Any, lod: LoD, peers: Iterable[Any] = ()) -> Any:
         )
     torch = optional("torch", "making PyTorch tensors")
     lengths, offsets = lengths_of(lod[0]), torch.tensor(lod[0], device=rows.device)
-    offsets = next(
-        (p.offsets() for p in peers if p.device == rows.device and p.offsets().equal(offsets)), offsets
-    )
+    for peer in peers:
+        gapless = torch.is_tensor(peer) and peer.layout == torch.jagged and peer.lengths() is None
+        if gapless and peer.device == rows.device and peer.offsets().equal(offsets):
+            offsets = peer.offsets()
+            break
     shortest, longest = (int(lengths.min()), int(lengths.max())) if len(lengths) else (0, 0)
     return torch.nested.nested_tensor_from_jagged(rows, offsets, min_seqlen=shortest, max_seqlen=longest)

@@ -5,7 +5,9 @@ skipped a step or built another model is therefore an error on the others, where
 """
 
 import atexit
+import faulthandler
 import os
+import signal
 import sys
 import time
 import zlib
@@ -20,6 +22,8 @@ from miniflow.core.errors import MiniflowError
 from miniflow.core.optional import optional
 
 _LAUNCHER_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID")
+JOIN_SECONDS = 1800.0  # that a rank waits for the others to join the job
+_SPIN = 200e-6  # seconds that a rank waits for the others before it begins to sleep
 _ENDED = -1  # in a roll call, in place of a purpose
 
 
@@ -67,20 +71,21 @@ class MPIWorld(World):
         mpi.COMM_SELF.Set_attr(key, True)
         atexit.register(lambda: mpi.Is_finalized() or mpi.COMM_SELF.Delete_attr(key))
 
-    def _roll_call(self, purpose: int, number: int, pause: Callable[[], None]) -> list[list[int]]:
+    def _roll_call(self, purpose: int, number: int) -> list[list[int]]:
         mine, answers = np.array([purpose, number], np.int64), np.empty((self.size, 2), np.int64)
-        request = self._comm.Iallgather(mine, answers)
+        request, start = self._comm.Iallgather(mine, answers), time.perf_counter()
         while not request.Test():
-            pause()
+            if (waited := time.perf_counter() - start) > _SPIN:  # MPI's own wait would hold on to the core
+                time.sleep(min(waited / 50, 0.005))
         return answers.T.tolist()
 
     def _leave(self) -> None:
-        while set(self._roll_call(_ENDED, 0, lambda: time.sleep(0.005))[0]) != {_ENDED}:
+        while set(self._roll_call(_ENDED, 0)[0]) != {_ENDED}:
             pass
 
     def meet(self, purpose: str, number: int = 0) -> list[int]:
         code = zlib.crc32(purpose.encode())
-        purposes, numbers = self._roll_call(code, number, os.sched_yield)
+        purposes, numbers = self._roll_call(code, number)
         if _ENDED in purposes:
             raise RankError(
                 f"rank {purposes.index(_ENDED)} has ended, but rank {self.rank} still needs it; every rank "
@@ -126,28 +131,45 @@ def world() -> World:
 @cache
 def mpi_world() -> World:
     """Join the job. All ranks must."""
+    if not _launched():
+        return _wait_for_all_ranks_to_join()
+    # A rank that exits before it has joined tells nobody, and starting MPI cannot be interrupted.
+    faulthandler.dump_traceback_later(JOIN_SECONDS, exit=True, file=2)
+    try:
+        return _wait_for_all_ranks_to_join()
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _wait_for_all_ranks_to_join() -> World:
     mpi = optional("mpi4py.MPI", "training across processes")
     return MPIWorld(mpi) if mpi.COMM_WORLD.size > 1 else World()
 
 
 @cache
 def _abort_on_errors() -> None:
-    """Make an uncaught exception end the whole job. Otherwise this rank would wait for the others to end."""
+    """Make an uncaught exception end the whole job. Otherwise the other ranks would wait for this one."""
     show = sys.excepthook
 
     def abort(*exception: Any) -> None:
         show(*exception)
-        mpi = sys.modules.get("mpi4py.MPI")
-        if mpi and mpi.Is_initialized() and not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
-            try:
-                print(f"miniflow: rank {mpi.COMM_WORLD.rank} failed, which ends the job", file=sys.stderr)
-                sys.stderr.flush()
-                sys.stdout.flush()
-                time.sleep(0.2)  # the launcher drops the output that it has not yet passed on
-            finally:
-                mpi.COMM_WORLD.Abort(1)
+        mpi: Any = sys.modules.get("mpi4py.MPI")
+        if mpi and mpi.Is_initialized():
+            if not mpi.Is_finalized() and mpi.COMM_WORLD.size > 1:
+                _end_job(mpi.COMM_WORLD.rank, lambda: mpi.COMM_WORLD.Abort(1))
+        elif os.environ.get("PMI_SIZE", "1") != "1":  # until MPI starts, MPICH's launcher heeds only a signal
+            _end_job(os.environ.get("PMI_RANK"), lambda: signal.raise_signal(signal.SIGKILL))
 
     sys.excepthook = abort
+
+
+def _end_job(rank: object, end: Callable[[], None]) -> None:
+    try:
+        print(f"miniflow: rank {rank} failed, which ends the job", file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        time.sleep(0.2)  # the launcher drops the output that it has not yet passed on
+    finally:
+        end()
 
 
 if _launched():  # a rank may fail before it first needs the others

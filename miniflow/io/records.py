@@ -6,7 +6,7 @@ from typing import Any, Literal, NoReturn
 
 import numpy as np
 import pydantic
-from pydantic import NonNegativeInt, StrictInt
+from pydantic import NonNegativeInt, StrictBool, StrictInt
 from pydantic_core import to_json
 
 from miniflow.core import initializer
@@ -34,7 +34,7 @@ class FeedRecord(Record):
 
 class InitializerRecord(Record):
     type: Literal["Constant", "Normal", "Uniform", "Xavier"]
-    arguments: dict[str, StrictInt | float]
+    arguments: dict[str, StrictBool | StrictInt | float]
 
 
 class ParameterRecord(Record):

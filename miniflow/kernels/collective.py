@@ -1,6 +1,6 @@
 """Kernels that exchange tensors between ranks. CUDA tensors pass through the host."""
 
-import weakref
+import os
 from collections.abc import Callable
 from functools import cache
 from itertools import accumulate, pairwise
@@ -26,6 +26,7 @@ def share_cores(ranks: World) -> World:
         from miniflow.jit.cpu import pool
 
         pool.limit(ranks.threads)
+        os.environ.setdefault("OMP_NUM_THREADS", str(ranks.threads))  # for the libraries that load later
         controller = optional("threadpoolctl", "sharing cores between ranks").ThreadpoolController()
         for library in controller.lib_controllers:
             library.set_num_threads(min(library.num_threads, ranks.threads))
@@ -146,16 +147,16 @@ def sync_state(ctx: jit.Context) -> None:
     state = [x for x in ctx.inputs("X") if x.storage.kind == "state"]
     names = [f"{given_name(x.storage.source.name)} {x.dtype} {list(x.dims)}" for x in state]
     purpose = f"start a step on {', '.join(names)}"
-    synced: list[Callable[[], Array]] = [lambda: None] * len(state)  # assigning replaces a scope's array
+    synced: list[Array] = [None] * len(state)  # assigning replaces a scope's array
 
     def sync(*arrays: Array) -> None:
-        fresh = [array is not seen() for array, seen in zip(arrays, synced, strict=True)]
+        fresh = [array is not seen for array, seen in zip(arrays, synced, strict=True)]
         if any(ranks.meet(purpose, any(fresh))):
             anywhere = np.array(fresh, np.int64)
             ranks.sum(anywhere)
             for index in np.flatnonzero(anywhere):
                 _on_host(device, ranks.broadcast, arrays[index])
-                synced[index] = weakref.ref(arrays[index])
+                synced[index] = arrays[index]
 
     if ranks.size > 1:
         ctx.call(sync, *state, writes=[])

@@ -1,0 +1,150 @@
+"""LoDTensor's constructors, and batching."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ragged
+
+import miniflow as mf
+from miniflow import LoDTensor
+
+numbers = st.integers(-(2**63), 2**63 - 1) | st.floats(allow_nan=False) | st.booleans()
+
+
+@given(st.lists(st.lists(numbers, max_size=4), max_size=5))
+def test_from_sequences_converts_as_numpy_does(sequences):
+    tensor, wanted = LoDTensor.from_sequences(sequences), np.array([x for s in sequences for x in s])
+    assert tensor.dtype == wanted.dtype and tensor.data.tolist() == wanted.tolist()
+    assert np.diff(tensor.lod[0]).tolist() == [*map(len, sequences)]
+
+
+@pytest.mark.parametrize("last", [7, 7.5, np.int8(7)])
+def test_from_sequences_across_blocks(last):
+    sequences = [[], *(list(range(n)) for n in (0, 5000, 3, 0, 9000, 4096, 1)), [last], []]
+    assert LoDTensor.from_sequences(sequences).tolist() == sequences
+
+
+@pytest.mark.parametrize(
+    "sequences",
+    [
+        [(1, 2), range(3, 4), []],
+        [np.array([1, 2]), [3], np.array([])],
+        [[1, 2], np.array([3]), ()],
+        [range(1, 3), LoDTensor([3]).data, []],
+        (sequence for sequence in [[1, 2], [3], []]),
+    ],
+)
+def test_from_sequences_takes_any_kind_of_sequence(sequences):
+    tensor = LoDTensor.from_sequences(sequences)
+    assert tensor.tolist() == [[1, 2], [3], []] and tensor.dtype == np.int64
+
+
+def test_from_sequences_keeps_rows_and_levels():
+    nested = [[[[1, 2]], []], [], [[[3, 4], [5, 6]]]]
+    tensor = LoDTensor.from_sequences(nested, 2, "float32")
+    assert (tensor.shape, tensor.dtype, tensor.tolist()) == ((3, 2), np.float32, nested)
+    assert LoDTensor.from_sequences([np.empty((0, 3), "float32")]).shape == (0, 3)
+
+
+@pytest.mark.parametrize(
+    "sequences",
+    [
+        [1, 2],
+        ["ab"],
+        [[1], "2"],
+        [[1.5], ["2"]],
+        [[1, None]],
+        [[1, [2]]],
+        [[[1], [2, 3]]],
+        [[2**70]],
+        [{1: 2}],
+        [[1.0, 1j]],
+        [np.ones((1, 2)), np.ones((1, 3))],
+    ],
+)
+def test_from_sequences_refuses_what_is_not_numbers(sequences):
+    with pytest.raises(mf.MiniflowError):
+        LoDTensor.from_sequences(sequences)
+
+
+def test_from_sequences_does_not_truncate():
+    with pytest.raises(mf.MiniflowError, match="expected int64"):
+        LoDTensor.from_sequences([[1], [2.5]], dtype="int64")
+
+
+def test_take_picks_outermost_sequences():
+    nested = [[[1], [2, 3]], [], [[], [4]]]
+    tensor = ragged(nested, "int64", 2)
+    assert tensor.take([2, 2, 1, 0]).tolist() == [nested[2], nested[2], [], nested[0]]
+    assert tensor.take([]).tolist() == []
+    assert LoDTensor(np.arange(6).reshape(2, 3).T).take([2]).tolist() == [[2, 5]]
+    for indices, message in ([3], "index 3"), ([-1], "index -1"), ([True, False, True], "mask"):
+        with pytest.raises(mf.MiniflowError, match=message):
+            tensor.take(indices)
+
+
+LENGTHS = [3, 0, 9, 1, 4, 0, 2]
+
+
+def data_set():
+    return {"words": ragged([[i] * n for i, n in enumerate(LENGTHS)], "int64"), "index": np.arange(7)}
+
+
+def indices(feeds):
+    return [feed["index"].tolist() for feed in feeds]
+
+
+def test_batches_hold_each_example_once_with_its_columns():
+    feeds = list(mf.batches(data_set(), 3, seed=0))
+    assert [*map(len, indices(feeds))] == [3, 3, 1]
+    assert sorted(np.concatenate(indices(feeds))) == [*range(7)]
+    for feed in feeds:
+        assert feed["words"].tolist() == [[i] * LENGTHS[i] for i in feed["index"].tolist()]
+
+
+def test_a_seed_repeats_the_order_and_a_generator_moves_on():
+    assert indices(mf.batches(data_set(), 7, seed=1)) == indices(mf.batches(data_set(), 7, seed=1))
+    rng = np.random.default_rng(1)
+    assert indices(mf.batches(data_set(), 7, seed=rng)) != indices(mf.batches(data_set(), 7, seed=rng))
+
+
+@pytest.mark.parametrize(
+    ("rows", "wanted"),
+    [(5, [[0, 1], [2], [3, 4, 5], [6]]), (12, [[0, 1, 2], [3, 4, 5, 6]]), (2**70, [[*range(7)]])],
+)
+def test_a_budget_of_rows_is_filled_and_not_exceeded(rows, wanted):
+    assert indices(mf.batches(data_set(), rows=rows, shuffle=False)) == wanted
+
+
+def test_a_budget_counts_the_rows_of_all_ragged_columns():
+    columns = {
+        "a": ragged([[[1], [2]], [], [[3]]], lod_level=2),
+        "b": ragged([[1], [2], [3]]),
+        "index": [0, 1, 2],
+    }
+    assert indices(mf.batches(columns, rows=3, shuffle=False)) == [[0], [1, 2]]
+    assert indices(mf.batches({"index": [0, 1, 2]}, rows=2, shuffle=False)) == [[0, 1], [2]]
+
+
+def test_batches_of_nothing():
+    assert list(mf.batches({"x": ragged([])}, 4)) == []
+    assert [feed["x"].tolist() for feed in mf.batches({"x": ragged([[], []])}, rows=4)] == [[[], []]]
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ({"a": [1, 2], "b": [1]}, {"size": 1}, "same number"),
+        ({}, {"size": 1}, "same number"),
+        ({"a": 1}, {"size": 1}, "same number"),
+        ({"a": [[1], [2, 3]]}, {"size": 1}, "column 'a'.*from_sequences"),
+        ([1, 2], {"size": 1}, "must map"),
+        ({"a": [1]}, {}, "either size or rows"),
+        ({"a": [1]}, {"size": 1, "rows": 1}, "either size or rows"),
+        ({"a": [1]}, {"size": 0}, "positive"),
+    ],
+)
+def test_batches_refuse_bad_arguments_at_once(columns, options, message):
+    with pytest.raises(mf.MiniflowError, match=message):
+        mf.batches(columns, **options)
