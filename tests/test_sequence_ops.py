@@ -130,7 +130,7 @@ def test_padding_does_not_leak(device):
 
 
 def test_a_pad_value_of_unknown_size_may_be_one_number(device):
-    assert run(L.sequence_pad, ids([[[1, 2]], []]), [7], device=device)[0] == [[[1, 2]], [[7, 7]]]
+    assert run(L.sequence_pad, ragged([[[1, 2]], []]), [7], device=device)[0] == [[[1, 2]], [[7, 7]]]
 
 
 def test_large_ids_pass_unrounded(device):
@@ -152,7 +152,7 @@ def test_large_ids_pass_unrounded(device):
     ]
 
 
-@pytest.mark.parametrize("tokens", [[], [2**40, -1], range(-50, 400, 3), [*range(128)], [5] * 99])
+@pytest.mark.parametrize("tokens", [[], {2**40, -1}, range(-50, 400, 3), [*range(128)], [5] * 99])
 def test_erase_takes_any_number_of_tokens(tokens, device):
     x = np.arange(-60, 410, dtype="int32")
     (out,) = run(lambda x: L.sequence_erase(x, tokens), mf.LoDTensor(x, [[0, 470]]), device=device)

@@ -106,7 +106,7 @@ def compact(x: In, kept: In, out: Out) -> None:
 
 @jit.kernel(ops.sequence_erase, INTS)
 def sequence_erase(ctx: jit.Context) -> None:
-    x, tokens = ctx.input("X"), sorted(set(ctx.attr("tokens")))
+    x, tokens = ctx.input("X"), ctx.attr("tokens")
     depth = (len(tokens) - 1).bit_length() if len(tokens) > FEW_TOKENS else 0
     tokens += tokens[-1:] * (2**depth - len(tokens))
     halves, kept = tuple(2**level for level in reversed(range(depth))), ctx.temporary(x.dims, "bool")

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from miniflow.core.dtypes import FLOATS, INTS
 from miniflow.core.leaves import generated_name, parameter
 from miniflow.core.program import current_program
 from miniflow.core.variable import Variable
 from miniflow.layers.dense import activate, width_of
 from miniflow.ops import padding, sequence_window
+from miniflow.ops.axes import cast
 from miniflow.ops.basic import fill_constant
 from miniflow.ops.concat import concat, sequence_concat
 from miniflow.ops.padding import sequence_mask, sequence_unpad
@@ -56,8 +58,11 @@ def sequence_pad(
     `pad_value` is a number, or a variable that holds one number or one row.
     """
     with current_program(x):
-        if isinstance(x, Variable) and not isinstance(pad_value, Variable):
-            pad_value = fill_constant([], pad_value, x.dtype)
+        dtype = getattr(x, "dtype", "float32")  # the op explains an `x` that is no variable
+        if not isinstance(pad_value, Variable):
+            pad_value = fill_constant([], pad_value, dtype)
+        elif pad_value.dtype in INTS and dtype in FLOATS:
+            pad_value = cast(pad_value, dtype)
         return padding.sequence_pad(x, pad_value, -1 if maxlen is None else maxlen)
 
 

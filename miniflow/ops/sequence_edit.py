@@ -1,9 +1,10 @@
 """Ops that reorder, shorten or recut the sequences of the last LoD level."""
 
+from collections.abc import Sequence, Set
 from typing import Annotated
 
 import numpy as np
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from miniflow.core.dims import Dim, agree, as_dim, check, product
 from miniflow.core.dtypes import as_array
@@ -16,6 +17,7 @@ from miniflow.core.variable import Variable
 from miniflow.ops.checks import Ints, column, integers, twin
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
+Tokens = Annotated[Sequence[int] | Set[int], AfterValidator(lambda tokens: tuple(sorted(set(tokens))))]
 
 
 def one_each(sequences: Dim, *variables: Variable) -> Dim:
@@ -59,7 +61,7 @@ sequence_slice.grad_maker(twin("Offset"))
 
 
 @op(no_grad=True)
-def sequence_erase(x: Variable, tokens: Ints) -> Variable:
+def sequence_erase(x: Variable, tokens: Tokens) -> Variable:
     """The ids that are not among `tokens`. An emptied sequence stays. Also outputs the new Length of each."""
     integers(x)
     as_array(tokens, "int64")
