@@ -211,5 +211,12 @@ def nested_attention(qkv: Sequence[Tensor], layout: Layout, causal: bool) -> Ten
 
 @cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled for the first batch's sizes, and then once more for any number of rows."""
-    return torch.compile(function, fullgraph=True)
+    """A function of weights and then of rows, compiled for fixed widths and any number of rows."""
+    inner = torch.compile(function, fullgraph=True, dynamic=False)
+
+    def call(weights: Any, *rows: Tensor) -> Any:
+        for x in rows:
+            torch._dynamo.mark_dynamic(x, 0)
+        return inner(weights, *rows)
+
+    return call

@@ -23,7 +23,7 @@ import miniflow as mf
 from miniflow import layers as L
 
 CHAR_WIDTH, CHAR_STATE, WORD_WIDTH, WORD_STATE = 32, 64, 64, 128
-EPOCHS, BATCH, RATE, DROPOUT, WORD_DROPOUT = 16, 32, 0.005, 0.4, 0.2
+EPOCHS, BATCH, RATE, DROPOUT, WORD_DROPOUT = 12, 32, 0.005, 0.4, 0.2
 UNKNOWN = 0
 
 Sentence = list[tuple[str, str]]  # words, with their tags

@@ -5,167 +5,35 @@ Transformer encoder (32 words) are whole Adam steps. The ops run forward and bac
 the RNNs include their input projection, as PyTorch's must. "Buckets" pads only within a factor of the length.
 """
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import partial
 from math import inf
 from typing import Any
 
 import numpy as np
 
-from benchmarks.case import COMPILED, MINIFLOW, TORCH, Case, Options
-from benchmarks.data import Ragged, long_tailed, normal, position_encoding, rows, to_torch, zipf
-from benchmarks.data import to_miniflow as placed
+from benchmarks.case import Case, Options
+from benchmarks.data import Ragged, long_tailed, normal, position_encoding, zipf
+from benchmarks.model_case import Batch, Model, Shapes, model_case
 
-WIDTH, HEADS, TAGS, WORDS, CHARS, CYCLE = 128, 4, 17, 8000, 100, 4
-RATE, EPSILON = 1e-3, 1e-5
+WIDTH, HEADS, TAGS, WORDS, CHARS = 128, 4, 17, 8000, 100
 PADDINGS = {"padded": inf, "buckets of 2x": 2, "buckets of 4x": 4}
-
-Shapes = dict[str, tuple[int, ...]]
-Batch = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Model:
-    """A batch with a "cotangent" asks for gradients, and one with "tags" alone for a training step."""
-
-    shapes: Shapes  # of the parameters
-    batch: Callable[[np.random.Generator, int], Batch]
-    miniflow: Callable[..., Any]  # (layers, parameters, **variables)
-    torch: Mapping[str, Callable[..., Any]]  # (torch_sequences, parameters, layouts, **tensors)
-    compiled: Mapping[str, Callable[..., Any]] | None = None
-    mode: str = "differentiate"  # or "train", or "infer"
 
 
 def cases(options: Options) -> Iterator[Case]:
     for name, model, sizes in [
-        ("tagger step", tagger(), (8, 32, 256)),
+        ("tagger step", tagger(), (8, 32, 128)),
         ("Transformer step, width 128", transformer(128), (8, 128)),
         ("Transformer step, width 256", transformer(256), (32,)),
-        ("lstm", lstm(), (8, 256)),
-        ("gru", gru(), (8, 256)),
-        ("linear_chain_crf", crf(), (8, 256)),
-        ("crf_decoding", decoding(), (8, 256)),
-        ("sequence_attention", attention(False, 32), (8, 256)),
-        ("sequence_attention, causal", attention(True, 32), (256,)),
+        ("lstm", lstm(), (8, 128)),
+        ("gru", gru(), (8, 128)),
+        ("linear_chain_crf", crf(), (8, 128)),
+        ("crf_decoding", decoding(), (8, 128)),
+        ("sequence_attention", attention(False, 32), (8, 128)),
+        ("sequence_attention, causal", attention(True, 32), (128,)),
         ("sequence_attention, 512 words", attention(False, 512), (4,)),
     ]:
-        forms = {MINIFLOW: {"ops": partial(run_miniflow, model)}}
-        for side, functions in (TORCH, model.torch), (COMPILED, model.compiled):
-            if functions:
-                forms[side] = {label: partial(run_torch, model, f) for label, f in functions.items()}
-        for size in sizes:
-            yield Case(f"{name}, batch {size}", partial(inputs, model, size), forms, CYCLE)
-
-
-def inputs(model: Model, size: int) -> tuple[dict[str, np.ndarray], list[Batch]]:
-    rng = np.random.default_rng(0)
-    parameters = {
-        name: 0.1 * normal(rng, *shape) + name.endswith("scale") for name, shape in model.shapes.items()
-    }
-    return parameters, [model.batch(rng, size) for _ in range(CYCLE)]
-
-
-def differentiated(batch: Batch) -> list[str]:
-    return [name for name, value in batch.items() if rows(value).dtype.kind == "f" and name != "cotangent"]
-
-
-def run_miniflow(model: Model, given: Any, device: str) -> Any:
-    import miniflow as mf
-
-    def fed(batch: Batch) -> Batch:
-        feed = {name: placed(value, device) for name, value in batch.items()}
-        if "chars" in feed:
-            feed["chars"] = mf.LoDTensor(feed["chars"].data, [*feed["words"].lod, *feed["chars"].lod])
-        return {name: mf.LoDTensor(value) for name, value in feed.items()}
-
-    values, feeds = given[0], [*map(fed, given[1])]
-    with mf.Program() as program:
-        p = {name: mf.parameter(name, value.shape, init=value) for name, value in values.items()}
-        data = {name: mf.data(name, [-1, *t.shape[1:]], t.dtype, len(t.lod)) for name, t in feeds[0].items()}
-        cotangent = data.pop("cotangent", None)
-        fetches = [model.miniflow(mf.layers, p, **data)]
-        if model.mode == "train":
-            mf.optimizer.Adam(RATE, epsilon=EPSILON).minimize(fetches[0])
-        elif model.mode == "differentiate":
-            fetches += mf.gradients(
-                fetches, [*map(data.get, differentiated(given[1][0])), *p.values()], [cotangent]
-            )
-    executor, cycle = mf.Executor(device), itertools.cycle(feeds)
-    shown = len(fetches) - len(p) * (model.mode == "differentiate")
-    held: list[Any] = []
-
-    def step() -> Sequence[Any]:
-        results = executor.run(program, next(cycle), fetches)
-        held[:] = results[shown:]
-        return results[:shown]
-
-    def changes() -> list[np.ndarray]:
-        trained = [np.asarray(executor.scope[name]) - values[name] for name in p if model.mode == "train"]
-        return joined(trained or held)
-
-    return step, changes
-
-
-def joined(arrays: Sequence[Any]) -> list[np.ndarray]:
-    """As one vector, since some parts, such as the gradient of a key's bias, are nothing but rounding."""
-    return [np.concatenate([np.asarray(array).ravel() for array in arrays])] if arrays else []
-
-
-def in_torch_order(name: str, value: np.ndarray, undo: bool = False) -> np.ndarray:
-    """PyTorch transposes an LSTM's matrices, and puts the candidate third."""
-    if "lstm" not in name:
-        return value
-    gates = np.split(value if undo else value.T, 4)
-    return (
-        np.concatenate([gates[i] for i in (2, 0, 1, 3)]).T
-        if undo
-        else np.concatenate([gates[i] for i in (1, 2, 0, 3)])
-    )
-
-
-def run_torch(model: Model, function: Callable[..., Any], given: Any, device: str) -> Any:
-    import torch
-
-    from benchmarks import torch_sequences
-
-    values, learns = given[0], model.mode != "infer"
-    p = {
-        name: to_torch(in_torch_order(name, value), device).contiguous().requires_grad_(learns)
-        for name, value in values.items()
-    }
-    optimizer = torch.optim.Adam(p.values(), RATE, eps=EPSILON, fused=True) if model.mode == "train" else None
-    names, batches, held = differentiated(given[1][0]) * learns, [], []
-    for batch in given[1]:
-        tensors = {
-            name: to_torch(value, device).requires_grad_(name in names) for name, value in batch.items()
-        }
-        layouts = {
-            k: torch_sequences.Layout(v.lengths, device) for k, v in batch.items() if isinstance(v, Ragged)
-        }
-        batches.append((tensors.pop("cotangent", None), layouts, tensors))
-    cycle = itertools.cycle(batches)
-
-    def step() -> Sequence[Any]:
-        cotangent, layouts, tensors = next(cycle)
-        out = function(torch_sequences, p, layouts, **tensors)
-        if optimizer:
-            optimizer.zero_grad()
-            out.backward()
-            optimizer.step()
-        if cotangent is None:
-            return [out]
-        gradients = torch.autograd.grad(out, [*map(tensors.get, names), *p.values()], cotangent)
-        held[:] = gradients[len(names) :]
-        return out, *gradients[: len(names)]
-
-    def changes() -> list[np.ndarray]:
-        found = zip(p, p.values() if optimizer else held, strict=False)
-        arrays = {name: in_torch_order(name, t.detach().cpu().numpy(), undo=True) for name, t in found}
-        return joined([array - values[name] if optimizer else array for name, array in arrays.items()])
-
-    return step, changes
+        yield from (model_case(name, model, size) for size in sizes)
 
 
 def vectors(mean: int, names: str, width: int, result: int | None = None) -> Any:
@@ -340,7 +208,9 @@ def transformer(width: int) -> Model:
     def project(w: Any, x: Any) -> list[Any]:
         return [linear(w, f"attention.{name}", x).unflatten(1, (HEADS, -1)) for name in "qkv"]
 
-    def finish(norm: Any, w: Any, x: Any, attended: Any) -> Any:
+    def finish(w: Any, x: Any, attended: Any) -> Any:
+        from torch.nn.functional import layer_norm as norm
+
         x = norm(x + linear(w, "attention.out", attended), [width], w["norm1.scale"], w["norm1.bias"])
         return norm(
             x + linear(w, "fc2", linear(w, "fc1", x).relu_()), [width], w["norm2.scale"], w["norm2.bias"]
@@ -357,7 +227,7 @@ def transformer(width: int) -> Model:
         x = p["table"].index_select(0, words) + encodings[layout]
         for prefix in "encoder.0.", "encoder.1.":
             w = {name.removeprefix(prefix): value for name, value in p.items() if name.startswith(prefix)}
-            x = after(functional.layer_norm, w, x, form(T)(before(w, x), layout, False).flatten(1))
+            x = after(w, x, form(T)(before(w, x), layout, False).flatten(1))
         return functional.cross_entropy(linear(p, "out", x), tags)
 
     eager = {label: partial(peer, form, False) for label, form in ATTENTIONS.items() if label != "nested"}

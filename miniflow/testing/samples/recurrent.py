@@ -1,10 +1,11 @@
+from collections.abc import Callable
 from itertools import pairwise
 
 import numpy as np
 
 from miniflow.testing import NESTED, Sample, Value, floats, ragged, reference
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "tanh": np.tanh,
     "relu": lambda x: np.maximum(x, 0),
