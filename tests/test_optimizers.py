@@ -22,10 +22,10 @@ OPTIMIZERS = {
 }
 
 
-def lookup_program(optimizer, sparse=True, dtype="float32"):
+def lookup_program(optimizer, sparse=True, start=START):
     """The table is used twice, so its sparse gradient has two parts."""
     with mf.Program(seed=0) as program:
-        table, ids = mf.parameter("table", START.shape, dtype, START), mf.data("ids", [-1], "int64")
+        table, ids = mf.parameter("table", start.shape, init=start), mf.data("ids", [-1], "int64")
         source = table if sparse else L.clip(table)
         first, second = L.lookup_table(source, ids), L.lookup_table(source, ids)
         optimizer.minimize(L.reduce_sum(first * first + second))
@@ -61,6 +61,11 @@ def after(program, gradients, device):
 def test_a_sparse_gradient_trains_like_a_dense_one(name, options, device):
     sparse, dense = (lookup_program(OPTIMIZERS[name](0.05, **options), sparse) for sparse in (True, False))
     assert_allclose(tables(sparse, device), tables(dense, device), rtol=1e-5, atol=1e-6)
+
+
+def test_a_narrow_table_trains_like_a_wide_one(device):
+    wide, narrow = (lookup_program(O.Adam(0.05), start=START[:, :width]) for width in (19, 3))
+    assert_allclose(tables(narrow, device), tables(wide, device)[..., :3], rtol=1e-5)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -15,8 +15,10 @@ from miniflow.core.dtypes import INTS
 from miniflow.core.op import Op
 from miniflow.jit import In, InOut, Scatter, Shared, SharedOut, finfo, lanes, row
 from miniflow.jit.launching import copy
+from miniflow.jit.steps import WIDE
 from miniflow.kernels.elementwise import multiply
 from miniflow.kernels.lookup import merged
+from miniflow.kernels.sequence_edit import narrow
 from miniflow.ops import optimizers as ops
 
 
@@ -147,19 +149,23 @@ def update(ctx: jit.Context, op: Op, rule: Any, *moments: str, coasts: bool = Fa
     m, v, *_ = *map(ctx.output, moments), None, None
     given = map(ctx.optional, ("LearningRate", "Beta1Pow", "Beta2Pow"))
     numbers = [number and number.reshape() for number in given]
-    rows = ctx.sparse(grad)
-    if not rows:
+    rows, sweeps = ctx.sparse(grad), not attrs.lazy and (coasts or attrs.weight_decay)
+    if not rows or (sweeps and narrow(param)):
+        if (
+            param.width.size or 0
+        ) % WIDE:  # one long loop, since a part-filled vector in place stalls the next
+            param, grad, m, v = (tensor and tensor.reshape(param.size) for tensor in (param, grad, m, v))
         step(param, grad, m, v, *numbers, attrs, out=(param, m, v))
-    elif rule is sgd_rule and not attrs.weight_decay:  # it is linear, so repeated ids need no merging
-        for ids, values in rows.parts:
-            sgd_rows(values, numbers[0], param, ids=ids)
-    elif attrs.lazy or not (coasts or attrs.weight_decay):
-        step_listed_rows(*merged(ctx, rows, param), param, m, v, *numbers, attrs)
-    else:
+    elif sweeps:
         ids, sums = merged(ctx, rows, param)
         copy(-1, out=(places := ctx.temporary([param.rows], "int32")))
         note_places(ids, places)
         step_all_rows(places, sums, param, m, v, *numbers, attrs)
+    elif rule is sgd_rule and not attrs.weight_decay:  # it is linear, so repeated ids need no merging
+        for ids, values in rows.parts:
+            sgd_rows(values, numbers[0], param, ids=ids)
+    else:
+        step_listed_rows(*merged(ctx, rows, param), param, m, v, *numbers, attrs)
 
 
 @jit.kernel(ops.sgd)
