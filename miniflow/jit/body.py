@@ -13,11 +13,13 @@ from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from miniflow.core.errors import CompileError
+from miniflow.core.registry import registry
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Set while a `jit` kernel declares its work: what calling a body does.
 launcher: ContextVar[Callable[..., None]] = ContextVar("launcher")
+_defined: dict[tuple[str, str], object] = {}  # the code of each function, by module and name
 
 
 class Function:
@@ -33,6 +35,10 @@ class Function:
         # The text is taken now: by the first run, the file may have been edited.
         linecache.checkcache(self.file)
         self._lines = linecache.getlines(self.file, function.__globals__)
+        name, code = (function.__module__, function.__qualname__), function.__code__
+        if _defined.setdefault(name, code) is not code and "<locals>" not in name[1]:
+            _defined[name] = code
+            registry.version += 1  # defined again, as in a notebook: plans may hold the old code
 
     @functools.cached_property
     def definition(self) -> ast.FunctionDef:
