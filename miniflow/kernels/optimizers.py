@@ -151,11 +151,10 @@ def update(ctx: jit.Context, op: Op, rule: Any, *moments: str, coasts: bool = Fa
     numbers = [number and number.reshape() for number in given]
     rows, sweeps = ctx.sparse(grad), not attrs.lazy and (coasts or attrs.weight_decay)
     if not rows or (sweeps and narrow(param)):
-        if (
-            param.width.size or 0
-        ) % WIDE:  # one long loop, since a part-filled vector in place stalls the next
-            param, grad, m, v = (tensor and tensor.reshape(param.size) for tensor in (param, grad, m, v))
-        step(param, grad, m, v, *numbers, attrs, out=(param, m, v))
+        # Rows that end in a part-filled vector make one long loop, or each store would stall the next load.
+        dims = [param.size] if (param.width.size or 0) % WIDE else param.dims
+        p, g, m, v = (tensor and tensor.reshape(*dims) for tensor in (param, grad, m, v))
+        step(p, g, m, v, *numbers, attrs, out=(p, m, v))
     elif sweeps:
         ids, sums = merged(ctx, rows, param)
         copy(-1, out=(places := ctx.temporary([param.rows], "int32")))
