@@ -153,8 +153,8 @@ def update(ctx: jit.Context, op: Op, rule: Any, *moments: str, coasts: bool = Fa
     if not rows or (sweeps and narrow(param)):
         # Rows that end in a part-filled vector make one long loop, or each store would stall the next load.
         dims = [param.size] if (param.width.size or 0) % WIDE else param.dims
-        p, g, m, v = (tensor and tensor.reshape(*dims) for tensor in (param, grad, m, v))
-        step(p, g, m, v, *numbers, attrs, out=(p, m, v))
+        p, g, first, second = (tensor and tensor.reshape(*dims) for tensor in (param, grad, m, v))
+        step(p, g, first, second, *numbers, attrs, out=(p, first, second))
     elif sweeps:
         ids, sums = merged(ctx, rows, param)
         copy(-1, out=(places := ctx.temporary([param.rows], "int32")))
