@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
-from support import ragged, value_and_grads
+from support import ragged, run_python, value_and_grads
 
 import miniflow as mf
 from miniflow import layers as L
@@ -238,11 +238,36 @@ def test_a_label_out_of_range_changes_nothing(bad, rng, device):
     assert_array_equal(executor.scope["transition"], 1)
 
 
-def test_crf_gradient_is_the_same_on_every_run(rng):
-    emission, transition = sequences(rng, [10] * 3000, 3), normal(rng, 5, 3)
-    label = mf.LoDTensor(rng.integers(0, 3, 30_000), emission.lod)
-    runs = [value_and_grads(L.linear_chain_crf, emission, transition, label)[2] for _ in range(3)]
-    assert len({run.tobytes() for run in runs}) == 1
+def test_gradients_have_the_same_bits_at_any_thread_count():
+    code = """
+        import zlib, numpy as np
+        from test_sequence_models import L, mf, normal, sequences, value_and_grads
+        rng = np.random.default_rng(0)
+        emission, x = sequences(rng, [10] * 3000, 3), sequences(rng, [900, *[30] * 100], 1)
+        label = mf.LoDTensor(rng.integers(0, 3, 30_000), emission.lod)
+        results = value_and_grads(L.linear_chain_crf, emission, normal(rng, 5, 3), label)
+        print(*map(zlib.crc32, results + value_and_grads(L.sequence_attention, x, x, x)))
+    """
+    assert run_python(code, MINIFLOW_NUM_THREADS="1") == run_python(code, MINIFLOW_NUM_THREADS="3")
+
+
+def peak_bytes(function):
+    """Of a second call, when the kernels are compiled."""
+    function()
+    tracemalloc.start()
+    function()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def test_a_gradient_that_is_not_wanted_is_not_allocated(rng):
+    with mf.Program() as program:
+        x, transition = mf.data("x", [-1, 1000], lod_level=1), mf.data("transition", [1002, 1000])
+        cost = L.linear_chain_crf(x, transition, mf.data("tags", [-1], "int64", lod_level=1))
+        d_x, _ = mf.gradients([cost], [x, transition])
+    feed = {"x": sequences(rng, [1, 2], 1000), "transition": zeros(1002, 1000), "tags": TAGS}
+    assert peak_bytes(lambda: mf.Executor().run(program, feed, [d_x])) < feed["transition"].nbytes / 2
 
 
 def attention_inputs(rng):
@@ -297,13 +322,8 @@ def test_the_widest_head(rng, device):
 
 
 def test_attention_memory_is_linear_in_the_rows(rng):
-    short, long = sequences(rng, [3], 1), sequences(rng, [8000], 1)
-    value_and_grads(L.sequence_attention, short, short, short)  # compiles
-    tracemalloc.start()
-    value_and_grads(L.sequence_attention, long, long, long)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 8000**2 * 4 / 20
+    x = sequences(rng, [6000], 1)
+    assert peak_bytes(lambda: value_and_grads(L.sequence_attention, x, x, x)) < 6000**2 * 4 / 20
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
