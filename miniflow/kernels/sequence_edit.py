@@ -56,9 +56,16 @@ def reverse_row(x: Siblings, out: Out) -> None:
         out[j] = mirrored[j]
 
 
+@jit.per_sequence
+def reverse_column(x: In, out: Out) -> None:
+    for i in lanes(x.size):
+        out[i] = x[x.size - 1 - i]
+
+
 @jit.kernel(ops.sequence_reverse, DTYPES)
 def sequence_reverse(ctx: jit.Context) -> None:
-    reverse_row(ctx.input("X"), ctx.output("Y"))
+    x = ctx.input("X")
+    (reverse_column if x.width.size == 1 else reverse_row)(x, ctx.output("Y"))
 
 
 @jit.kernel(ops.sequence_slice, DTYPES)

@@ -40,8 +40,8 @@ def sum_copies(d_out: View, start: int, d_x: View) -> None:
     """The gradient of the current sequence's elements from `start` on, by Kahan's sum."""
     copies, stride = len(d_out) // max(length(), 1), length() * d_out.width
     for i in lanes(d_x.size):
-        total = lost = 0.0
-        for copy in range(copies):
+        total, lost = d_out[start + i] if copies else 0.0, 0.0
+        for copy in range(1, copies):
             term = d_out[copy * stride + start + i] + lost
             total, lost = total + term, term - (total + term - total) if abs(total + term) < inf else 0.0
         d_x[i] = total

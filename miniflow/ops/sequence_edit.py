@@ -1,6 +1,6 @@
 """Ops that reorder, shorten or recut the sequences of the last LoD level."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 from typing import Annotated
 
 import numpy as np
@@ -17,7 +17,7 @@ from miniflow.core.variable import Variable
 from miniflow.ops.checks import Ints, column, integers, twin
 
 Count = Annotated[int, Field(ge=1, lt=2**31)]
-Tokens = Annotated[Sequence[int] | Set[int], AfterValidator(lambda tokens: tuple(sorted(set(tokens))))]
+Tokens = Annotated[Sequence[int] | set[int], AfterValidator(lambda tokens: tuple(sorted(set(tokens))))]
 
 
 def one_each(sequences: Dim, *variables: Variable) -> Dim:
