@@ -11,7 +11,6 @@ from operator import gt
 from miniflow import jit
 from miniflow.core.dims import Dim, as_dim
 from miniflow.jit import In, Out, SeqOut, Shared, SharedOut, View, lanes, length, row, sequence
-from miniflow.jit.launching import copy
 from miniflow.kernels import sequence as plain
 from miniflow.ops import sequence as ops
 
@@ -25,6 +24,11 @@ def own_pieces(size: int) -> tuple[int, int]:
     """The range of a long sequence's pieces. Two places for every `size` rows are always enough."""
     first = 2 * row() // size
     return first, first + (length() + size - 1) // size
+
+
+@jit.per_element
+def empty_pieces() -> int:
+    return 0
 
 
 @jit.per_sequence
@@ -45,7 +49,7 @@ def _pieces(ctx: jit.Context, rows: Dim, size: int) -> tuple[jit.Tensor, Dim]:
     """The pieces of sequences longer than `size`, among empty ones; and whether there are any."""
     any_long = rows.derive(gt, rows.longest, as_dim(size))
     pieces = ctx.temporary([rows.derive(_places, rows, as_dim(size)), 3], "int64")
-    copy(0, out=pieces, when=any_long)
+    empty_pieces(out=pieces, when=any_long)
     cut(pieces, size, over=rows, when=any_long)
     return pieces, any_long
 

@@ -15,6 +15,8 @@ FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-w", "-fno-exceptions", "-f
 KERNEL_FLAGS = [
     "-O0",
     "-nostdlib",
+    "-fno-use-linker-plugin",
+    "-fno-asynchronous-unwind-tables",
     "-fvisibility-inlines-hidden",
     "-fsanitize=thread,signed-integer-overflow,shift,integer-divide-by-zero,float-cast-overflow,bounds",
     "-fsanitize-undefined-trap-on-error",
