@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from miniflow.core.dims import ONE, Dim
 from miniflow.jit import language
 from miniflow.jit.backend import Backend
@@ -17,7 +19,7 @@ from miniflow.jit.steps import Group, Launch, Number, Operand, Storage
 from miniflow.jit.sums import SUM_ROWS, Sums
 from miniflow.jit.symbols import Symbols
 from miniflow.jit.translate import inline
-from miniflow.jit.tree import CHUNK, CHUNKS, LOOKAHEAD, WORKER, Expr, Kernel, apply, cast, computed_as
+from miniflow.jit.tree import CHUNK, CHUNKS, INT, LOOKAHEAD, WORKER, Expr, Kernel, apply, cast, computed_as
 
 BLOCK_ELEMENTS = 8192  # a block of rows holds about this many, so that it stays in the first cache
 
@@ -95,7 +97,16 @@ class Lowering:
         {"blocks": self.blocks, "sequences": self.sequences, "ids": self.ids}[self.group.items]()
         with self.b.into([]) as finish:
             self.sums.finish()
-        return Kernel(list(self.symbols.parameters), self.b.locals, self.b.block, finish)
+        footprint = self.footprint()
+        return Kernel(list(self.symbols.parameters), self.b.locals, self.b.block, finish, footprint)
+
+    def footprint(self) -> Expr:
+        own = {o.storage: o.tensor for o in self.group.operands if o.role.part == "own"}
+        row = cast(0, INT)
+        for storage, tensor in own.items():
+            if storage not in self.group.private:
+                row += self.symbols.width(tensor.width) * np.dtype(storage.dtype).itemsize
+        return row * self.symbols.size(self.group.rows)
 
     def share(self, total: Expr) -> list[Expr]:
         """This chunk's part of `total` things."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -220,6 +221,16 @@ class Require:
 Statement: TypeAlias = Assign | Load | Store | Prefetch | If | For | While | Lanes | Require
 Block: TypeAlias = list[Statement]
 
+
+def walk(block: Block) -> Iterator[Statement]:
+    """Every statement, nested ones included."""
+    for statement in block:
+        yield statement
+        for inner in vars(statement).values():
+            if isinstance(inner, list):
+                yield from walk(inner)
+
+
 # Given to every kernel: which of how many shares of the work it does, and the thread that it is on.
 CHUNK, CHUNKS, WORKER = (Expr("var", (), INT, value=name) for name in ("chunk", "chunks", "worker"))
 
@@ -232,3 +243,4 @@ class Kernel:
     locals: list[Buffer]
     body: Block
     finish: Block
+    footprint: Expr | None = field(default=None, kw_only=True)  # the bytes of rows that it reads and writes

@@ -16,6 +16,7 @@ from miniflow.jit.tree import BOOL, Buffer, Expr
 VECTOR_BYTES = 64  # the same on every CPU: LLVM splits vectors that are too wide
 MAX_UNROLL = 16  # vectors; an unrolled row can live in registers
 FEW_TURNS = 3  # so few are quicker one by one than as a masked vector
+STREAM_BYTES = 24 << 20  # a kernel that touches more would only flush the cache with what it writes
 POINTER = I64.as_pointer()
 # kernel(frame, slots, chunk, chunks, worker); `chunk == chunks` asks for the finish.
 SIGNATURE = ir.FunctionType(ir.VoidType(), [POINTER, POINTER, I64, I64, I64])
@@ -59,6 +60,8 @@ class Emitter(Values):
             memory = self.allocate(ir.ArrayType(_stored(buffer.dtype), (buffer.size or 0) + 16))
             memory.align = VECTOR_BYTES
             self.pointers[buffer] = b.gep(memory, [I32(0), I32(0)])
+        self.loaded = {s.buffer for s in tree.walk(kernel.body) if isinstance(s, tree.Load)}
+        self.streams = b.icmp_signed(">", self.value(kernel.footprint or tree.CHUNK * 0), I64(STREAM_BYTES))
         with b.if_else(b.icmp_signed("<", *given[:2])) as (chunk, finish):
             with chunk:
                 self.block(kernel.body)
@@ -141,13 +144,28 @@ class Emitter(Values):
             value = (b.zext if buffer.dtype == BOOL else b.trunc)(
                 value, like(value.type, _stored(buffer.dtype))
             )
-        if self.is_plain(buffer, index):
+        whole_line = index.op == "ramp" and not self.mask and self.lanes * size == VECTOR_BYTES
+        if whole_line and buffer.size is None and buffer not in self.loaded:
+            self.stream(value, address, size)
+        elif self.is_plain(buffer, index):
             if index.varying and self.mask:
                 value = b.select(self.mask, value, b.load(address, align=size))
             b.store(value, address, align=size)
         else:
             action, mask = "store" if index.op == "ramp" else "scatter", self.mask or self.vector(I1(1))
             self.masked(action, value.type, address, ir.VoidType(), value, address, I32(size), mask)
+
+    def stream(self, value: Any, address: Any, size: int) -> None:
+        """In a large kernel, write a whole cache line straight to memory, without reading it first."""
+        b = self.ir
+        aligned = b.icmp_unsigned("==", b.and_(b.ptrtoint(address, I64), I64(VECTOR_BYTES - 1)), I64(0))
+        with b.if_else(b.and_(self.streams, aligned)) as (direct, cached):
+            with direct:
+                store = b.store(value, address, align=VECTOR_BYTES)
+                store.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
+                b.fence("release", "singlethread")  # no instruction, but it stops LLVM merging the two stores
+            with cached:
+                b.store(value, address, align=size)
 
     def active(self, condition: Any) -> Any:
         return self.ir.and_(self.mask, condition) if self.mask else condition

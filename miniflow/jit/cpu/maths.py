@@ -12,6 +12,8 @@ rint: Any = Primitive("rint")
 exp2i: Any = Primitive("exp2i")  # 2**n, for a whole n in the range of normal exponents
 logb: Any = Primitive("logb")  # the exponent of a normal number
 libm_erf: Any = Primitive("erf")
+libm_cos: Any = Primitive("cos")
+libm_sin: Any = Primitive("sin")
 
 LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first has few bits, so its multiples are exact
 LOG2_E, SQRT_2 = 1 / math.log(2), math.sqrt(2)
@@ -19,6 +21,8 @@ LOG2_E, SQRT_2 = 1 / math.log(2), math.sqrt(2)
 # Taylor series, highest power first, by the width of the float type.
 EXP_SERIES = {bits: tuple(1 / math.factorial(k) for k in range(n, 1, -1)) for bits, n in ((32, 7), (64, 13))}
 LOG_SERIES = {bits: tuple(2 / k for k in range(n, 1, -2)) for bits, n in ((32, 9), (64, 21))}
+SIN_SERIES = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(6, 0, -1))
+HALF_PI = 1.5703125, 0.0004837512969970703, 7.549533620476723e-08, 2.563344151594519e-12  # short parts first
 ERF_SERIES = tuple(
     (-1) ** k * 2 / (math.sqrt(math.pi) * math.factorial(k) * (2 * k + 1)) for k in range(8, -1, -1)
 )
@@ -106,4 +110,29 @@ def erf(x: float) -> float:
     return x * polynomial(x * x, ERF_SERIES) if abs(x) < 0.85 else -far if x < 0.0 else far
 
 
-MATHS: Mapping[str, Any] = {function.__name__: function for function in (exp, expm1, log, log1p, tanh, erf)}
+@helper
+def sine(x: float, shift: int) -> float:
+    """sin(x + shift * pi / 2). float64 and large angles are left to libm."""
+    n = rint(x * (1 / math.pi) + shift / 2)
+    quarters = 2.0 * n - shift
+    r = x - quarters * HALF_PI[0] - quarters * HALF_PI[1] - quarters * HALF_PI[2] - quarters * HALF_PI[3]
+    size = r + r * r * r * polynomial(r * r, SIN_SERIES)
+    result = size if rint(n * 0.5) == n * 0.5 else -size
+    if finfo().bits == 64 or abs(x) > 4096.0:
+        result = libm_cos(x) if shift else libm_sin(x)
+    return result
+
+
+@helper
+def sin(x: float) -> float:
+    return sine(x, 0)
+
+
+@helper
+def cos(x: float) -> float:
+    return sine(x, 1)
+
+
+MATHS: Mapping[str, Any] = {
+    function.__name__: function for function in (exp, expm1, log, log1p, tanh, erf, sin, cos)
+}

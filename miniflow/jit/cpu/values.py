@@ -96,10 +96,22 @@ class Values:
         if is_float(source) and is_float(target):
             return (self.ir.fpext if target == "float64" else self.ir.fptrunc)(value, type)
         if is_float(source):
-            return self.call(f"llvm.fptosi.sat.{mangled(type)}.{mangled(value.type)}", type, value)
+            return self._saturated(value, type)
         if is_float(target):
             return (self.ir.uitofp if source == BOOL else self.ir.sitofp)(value, type)
         return self.ir.zext(value, type)
+
+    def _saturated(self, x: Any, type: Any) -> Any:
+        """A float as an int64. LLVM's own `fptosi.sat` goes lane by lane."""
+        b, result = self.ir, self.constant(type, 0)  # for NaN
+        cases = (
+            (">", -(2.0**63), b.fptosi(x, type)),
+            ("<=", -(2.0**63), self.constant(type, -(2**63))),
+            (">=", 2.0**63, self.constant(type, 2**63 - 1)),
+        )
+        for symbol, bound, value in cases:
+            result = b.select(b.fcmp_ordered(symbol, x, self.constant(x.type, bound)), value, result)
+        return result
 
     def apply(self, op: str, dtype: str, *args: Any) -> Any:
         if is_float(dtype):
