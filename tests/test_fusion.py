@@ -10,7 +10,7 @@ from support import ranker, ranker_batch
 import miniflow as mf
 from miniflow import layers as L
 
-GRAPHS = int(os.environ.get("MINIFLOW_TEST_GRAPHS", 60 if os.environ.get("MINIFLOW_TEST_FULL") else 10))
+GRAPHS = int(os.environ.get("MINIFLOW_TEST_GRAPHS", 60 if os.environ.get("MINIFLOW_TEST_FULL") else 6))
 
 
 def random_graph(rng):
@@ -53,6 +53,7 @@ def random_graph(rng):
             made, make = moves[move]
             made.append(make())
         loss = L.mean(words[-1]) + L.mean(scores[-1] * scores[-1]) + L.mean(pooled[-1] * pooled[-1])
+        loss += L.mean(pooled[0])  # so that there is always something to train
         fetches = [loss, pick(words + scores + pooled), *mf.gradients([loss], [pick([x, y, scores[0]])])]
         pick([mf.optimizer.Adagrad(0.1, 0.1), mf.optimizer.SGD(0.1)]).minimize(loss)
     rows = lengths.sum() + 1

@@ -108,7 +108,10 @@ def test_cache_that_cannot_be_written(tmp_path, monkeypatch):
 
 
 def test_processes_fill_the_cache_together_and_then_need_no_numba(tmp_path):
-    code = "import sys, miniflow as mf; print(float(mf.evaluate(mf.layers.mean, [1., 2.])), 'numba' in sys.modules)"
+    code = """
+        import sys, miniflow as mf
+        print(float(mf.evaluate(mf.layers.mean, [1.0, 2.0])), "numba" in sys.modules)
+    """
     with ThreadPoolExecutor(3) as threads:
         printed = list(threads.map(lambda _: run_python(code, MINIFLOW_CACHE_DIR=str(tmp_path)), range(3)))
     assert [line.split()[0] for line in printed] == ["1.5"] * 3

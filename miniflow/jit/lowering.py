@@ -98,7 +98,7 @@ class Lowering:
         with self.b.into([]) as finish:
             self.sums.finish()
         footprint = self.footprint()
-        return Kernel(list(self.symbols.parameters), self.b.locals, self.b.block, finish, footprint)
+        return Kernel(list(self.symbols.parameters), self.b.locals, self.b.block, finish, footprint=footprint)
 
     def footprint(self) -> Expr:
         own = {o.storage: o.tensor for o in self.group.operands if o.role.part == "own"}

@@ -226,9 +226,8 @@ def walk(block: Block) -> Iterator[Statement]:
     """Every statement, nested ones included."""
     for statement in block:
         yield statement
-        for inner in vars(statement).values():
-            if isinstance(inner, list):
-                yield from walk(inner)
+        for part in ("head", "body", "then", "otherwise"):
+            yield from walk(getattr(statement, part, []))
 
 
 # Given to every kernel: which of how many shares of the work it does, and the thread that it is on.

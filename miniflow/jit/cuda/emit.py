@@ -9,9 +9,9 @@ from itertools import groupby
 from miniflow.jit import tree
 from miniflow.jit.cuda.layout import FAN, MAX_TEAM, teams_in_block
 from miniflow.jit.cuda.lowering import TeamKernel
-from miniflow.jit.cuda.usage import Access, accesses, assigned, origins, padded, walk
+from miniflow.jit.cuda.usage import Access, accesses, assigned, origins, padded
 from miniflow.jit.cuda.values import REDUCERS, TYPES, text
-from miniflow.jit.tree import Buffer, Expr
+from miniflow.jit.tree import Buffer, Expr, walk
 
 MAX_UNROLL = 4  # turns of a thread in a loop of constant length
 

@@ -10,11 +10,11 @@ from miniflow.jit import tree
 from miniflow.jit.backend import Backend
 from miniflow.jit.cuda.layout import WARP, layout_of
 from miniflow.jit.cuda.sums import TeamSums
-from miniflow.jit.cuda.usage import Home, homes_of, padded, walk
+from miniflow.jit.cuda.usage import Home, homes_of, padded
 from miniflow.jit.language import SeqSum
 from miniflow.jit.lowering import Lowering, count_below, end_of_run
 from miniflow.jit.steps import Group, Storage
-from miniflow.jit.tree import CHUNK, INT, Buffer, Expr, apply, cast, select
+from miniflow.jit.tree import CHUNK, INT, Buffer, Expr, apply, cast, select, walk
 
 
 @dataclass

@@ -9,7 +9,7 @@ import numpy as np
 
 from miniflow.jit import tree
 from miniflow.jit.cuda.layout import teams_in_block
-from miniflow.jit.tree import Buffer, Expr
+from miniflow.jit.tree import Buffer, Expr, walk
 
 MAX_REGISTERS = 32  # elements of one local that a thread holds
 MAX_SHARED = 40_000  # bytes for a block; below the 48 KiB that every GPU gives without being asked
@@ -17,13 +17,6 @@ MAX_SHARED = 40_000  # bytes for a block; below the 48 KiB that every GPU gives 
 # In registers, with a "copy" in every lane or "spread" over the lanes; or in the block's "shared" memory.
 Home = Literal["copy", "spread", "shared"]
 Access = tree.Load | tree.Store
-
-
-def walk(block: tree.Block) -> Iterator[tree.Statement]:
-    for statement in block:
-        yield statement
-        for part in ("head", "body", "then", "otherwise"):
-            yield from walk(getattr(statement, part, []))
 
 
 def accesses(block: tree.Block) -> Iterator[Access]:
