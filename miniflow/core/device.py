@@ -1,6 +1,7 @@
 """Devices: where arrays live."""
 
 import ctypes
+import math
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from miniflow.core.dtypes import Array
-from miniflow.core.errors import DeviceError
+from miniflow.core.errors import DeviceError, OutOfMemoryError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,9 +31,18 @@ class Device:
         """`function`, made to run with this device current and to raise its faults as MiniflowErrors."""
         return function
 
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        try:
+            return self.xp.empty(shape, dtype)
+        except (MemoryError, ValueError, OverflowError):
+            size = math.prod(shape) * dtype.itemsize / 2**30
+            raise OutOfMemoryError(
+                f"no memory on {self.name} for {size:.3g} GiB; use smaller batches"
+            ) from None
+
     def allocate(self, size: int) -> Array:
         """`size` bytes with undefined contents, aligned to a cache line."""
-        block = np.empty(size + 63, np.uint8)
+        block = self.empty((size + 63,), np.dtype("uint8"))
         return block[-self.address(block) % 64 :][:size]
 
     def view(self, block: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:

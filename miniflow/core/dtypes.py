@@ -29,6 +29,8 @@ def dtype_name(dtype: DTypeLike) -> str:
 def as_array(value: object, dtype: DTypeLike | None = None) -> Array:
     """`value` as an array of numbers, on the device where it already is."""
     array: Array = value
+    if type(array) is np.ndarray and array.dtype.kind in "biuf" and (dtype is None or array.dtype == dtype):
+        return array
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InvalidError("expected numbers, but got an array with masked entries; fill them first")
     if not hasattr(value, "__cuda_array_interface__"):

@@ -62,7 +62,8 @@ def integer_levels(levels: Iterable[ArrayLike]) -> list[Offsets]:
 
 def check_offsets(offsets: Offsets, count: int, unit: str = "rows") -> None:
     """Raise unless `offsets` cut `count` items into sequences."""
-    if len(offsets) and offsets[0] == 0 and offsets[-1] == count and not (offsets[1:] < offsets[:-1]).any():
+    spans = len(offsets) and offsets.item(0) == 0 and offsets.item(-1) == count
+    if spans and not np.count_nonzero(offsets[1:] < offsets[:-1]):  # on short arrays, far quicker than `any`
         return
     message = f"offsets must rise from 0 to {count}, the number of {unit}, but are {show(offsets)}"
     if len(offsets) and offsets.min() >= 0 and (offsets.sum() == count or offsets[0] > 0):

@@ -117,9 +117,8 @@ class Lowering:
 
     def blocks(self) -> None:
         rows = self.symbols.size(self.group.rows)
-        unit = (
-            16 if any(launch.kind == "span" for launch in self.group.launches) else 1
-        )  # keeps vectors aligned
+        has_spans = any(launch.kind == "span" for launch in self.group.launches)
+        unit = 16 if has_spans else 1  # keeps their vectors aligned
         units = apply("div", rows + (unit - 1), unit)
         first, last = (self.b.let(apply("min", bound * unit, rows)) for bound in self.share(units))
         with self.b.loop(first, last, self.block_rows) as start:
@@ -133,7 +132,15 @@ class Lowering:
             self.call(count_below, offsets, count, b, 1) for b in self.share(self.symbols.size(rows) + count)
         )
         with self.b.loop(first, last) as sequence:
-            self.item(self.b.load(offsets, sequence), self.b.load(offsets, sequence + 1), sequence)
+            start, stop = self.b.load(offsets, sequence), self.b.load(offsets, sequence + 1)
+            if any(o.tensor.width is not ONE for o in self.group.operands if o.role.part == "own"):
+                self.item(start, stop, sequence)
+                return
+            # A sequence of one number would cost mostly its loops, so it gets a copy of the code without them.
+            with self.b.when(apply("eq", stop - start, 1)) as single:
+                self.item(start, start + 1, sequence)
+            with self.b.into(single.otherwise):
+                self.item(start, stop, sequence)
 
     def ids(self) -> None:
         """Items are runs of one id in the sorted keys. A chunk takes those that begin in its share."""

@@ -101,6 +101,8 @@ def apply(op: str, *values: Value) -> Expr:
             return cast(_FOLDS[op](left.value, right.value), result)
         if (op, right.constant) in (("add", 0), ("sub", 0), ("mul", 1)):
             return left
+        if op == "sub" and left.op == "add" and left.args[0] is right:
+            return left.args[1]
         # Keep consecutive indices recognisable: they become vector loads.
         if op in ("add", "sub") and left.op == "ramp" and not right.varying:
             return ramp(apply(op, left.args[0], right))

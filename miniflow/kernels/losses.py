@@ -1,20 +1,32 @@
 """Kernels for losses."""
 
-from math import exp, log, log1p
+from math import exp, log
 from typing import Any
 
 from miniflow import jit
-from miniflow.jit import In, Out, lanes, require
+from miniflow.jit import In, Out, finfo, lanes, require
 from miniflow.kernels import sequence
 from miniflow.kernels.axes import rows_along
 from miniflow.ops import losses as ops
+
+# log1p(x) is 2 * atanh(x / (2 + x)). These terms of that series suffice up to x = 1, by the width of the float.
+ATANH_SERIES = {bits: tuple(2 / k for k in range(last, 0, -2)) for bits, last in ((32, 13), (64, 33))}
+
+
+@jit.helper
+def log1p_to_one(x: float) -> float:
+    """Half the work of `log1p`, which must handle any x."""
+    s, total = x / (2.0 + x), 0.0
+    for coefficient in ATANH_SERIES[finfo().bits]:
+        total = total * (s * s) + coefficient
+    return s * total
 
 
 @jit.per_element
 def logistic_loss(score: float, label: float) -> float:
     """log(1 + exp(score)) - label * score, without overflow or cancellation."""
     slope = 1.0 - label if score > 0.0 else -label
-    return (slope * score if slope != 0.0 else 0.0) + log1p(exp(-abs(score)))
+    return (slope * score if slope != 0.0 else 0.0) + log1p_to_one(exp(-abs(score)))
 
 
 @jit.per_element

@@ -1,13 +1,42 @@
 """Every op as a typed function, and the composites that own parameters."""
 
-from miniflow.layers.dense import embedding, fc
-from miniflow.layers.maths import *  # noqa: F403
-from miniflow.layers.models import *  # noqa: F403
-from miniflow.layers.ragged import *  # noqa: F403
+from miniflow.layers.dense import dropout, embedding, fc, layer_norm
+from miniflow.layers.models import (
+    dynamic_gru,
+    dynamic_lstm,
+    multi_head_attention,
+    transformer_encoder,
+    transformer_encoder_layer,
+)
+from miniflow.layers.ragged import sequence_conv, sequence_first_step, sequence_last_step, sequence_pad
+from miniflow.ops.activations import clip, cos, exp, gelu, log, relu, sigmoid, sqrt, tanh
+from miniflow.ops.attention import sequence_attention
+from miniflow.ops.axes import cast, slice, stop_gradient, transpose
 from miniflow.ops.basic import add_n, fill_constant, fill_like, mean, reshape
+from miniflow.ops.clipping import squared_l2_norm
+from miniflow.ops.concat import concat, sequence_concat
+from miniflow.ops.crf import crf_decoding, linear_chain_crf
 from miniflow.ops.elementwise import elementwise_add, elementwise_div, elementwise_mul, elementwise_sub, scale
 from miniflow.ops.linalg import cos_sim, matmul, mv
 from miniflow.ops.lookup import gather, lookup_table
-from miniflow.ops.losses import rank_loss
+from miniflow.ops.losses import (
+    margin_rank_loss,
+    rank_loss,
+    sigmoid_cross_entropy_with_logits,
+    softmax_with_cross_entropy,
+)
+from miniflow.ops.normalization import softmax
+from miniflow.ops.padding import sequence_mask, sequence_unpad
+from miniflow.ops.ranking import sequence_log_softmax, sequence_rank_loss, sequence_topk
+from miniflow.ops.recurrent import gru, lstm
+from miniflow.ops.reductions import argmax, reduce_max, reduce_mean, reduce_sum
 from miniflow.ops.sequence import add_position_encoding, sequence_pool, sequence_softmax
-from miniflow.ops.sequence_edit import sequence_erase
+from miniflow.ops.sequence_edit import (
+    lod_reset,
+    sequence_erase,
+    sequence_reshape,
+    sequence_reverse,
+    sequence_slice,
+)
+from miniflow.ops.sequence_expand import sequence_expand, sequence_expand_as
+from miniflow.ops.sequence_window import sequence_enumerate

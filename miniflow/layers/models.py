@@ -8,22 +8,8 @@ from miniflow.core.program import current_program
 from miniflow.core.variable import Variable
 from miniflow.layers.dense import dropout, fc, layer_norm, width_of
 from miniflow.ops.attention import sequence_attention
-from miniflow.ops.crf import crf_decoding, linear_chain_crf
 from miniflow.ops.recurrent import Activation, gru, lstm
 from miniflow.ops.sequence import add_position_encoding
-
-__all__ = [
-    "crf_decoding",
-    "dynamic_gru",
-    "dynamic_lstm",
-    "gru",
-    "linear_chain_crf",
-    "lstm",
-    "multi_head_attention",
-    "sequence_attention",
-    "transformer_encoder",
-    "transformer_encoder_layer",
-]
 
 
 def _cell_parameters(input: Variable, gates: int, name: str, init: Any) -> tuple[Variable, Variable]:

@@ -10,34 +10,7 @@ from miniflow.layers.dense import activate, width_of
 from miniflow.ops import padding, sequence_window
 from miniflow.ops.axes import cast
 from miniflow.ops.basic import fill_constant
-from miniflow.ops.concat import concat, sequence_concat
-from miniflow.ops.padding import sequence_mask, sequence_unpad
-from miniflow.ops.ranking import sequence_log_softmax, sequence_rank_loss, sequence_topk
 from miniflow.ops.sequence import sequence_pool
-from miniflow.ops.sequence_edit import lod_reset, sequence_reshape, sequence_reverse, sequence_slice
-from miniflow.ops.sequence_expand import sequence_expand, sequence_expand_as
-from miniflow.ops.sequence_window import sequence_enumerate
-
-__all__ = [
-    "concat",
-    "lod_reset",
-    "sequence_concat",
-    "sequence_conv",
-    "sequence_enumerate",
-    "sequence_expand",
-    "sequence_expand_as",
-    "sequence_first_step",
-    "sequence_last_step",
-    "sequence_log_softmax",
-    "sequence_mask",
-    "sequence_pad",
-    "sequence_rank_loss",
-    "sequence_reshape",
-    "sequence_reverse",
-    "sequence_slice",
-    "sequence_topk",
-    "sequence_unpad",
-]
 
 
 def sequence_first_step(x: Variable) -> Variable:

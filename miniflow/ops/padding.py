@@ -77,7 +77,7 @@ sequence_unpad.grad_maker(twin())
 
 
 def _largest(lengths: np.ndarray) -> int:
-    return lengths.max(initial=0)
+    return max(lengths.item(lengths.argmax()), 0) if lengths.size else 0
 
 
 @op(outputs=["Y"], no_grad=True)

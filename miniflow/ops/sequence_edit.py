@@ -42,7 +42,7 @@ def _(g: GradContext) -> Grads:
 def _sliced(starts: np.ndarray, counts: np.ndarray, offsets: Offsets) -> Offsets:
     starts, counts, lengths = starts.ravel(), counts.ravel(), lengths_of(offsets)
     outside = ((starts | counts) < 0) | (counts > lengths - starts)
-    if outside.any():
+    if np.count_nonzero(outside):
         i = outside.argmax()
         raise OutOfRangeError(
             f"cannot take {counts[i]} rows from offset {starts[i]} of sequence {i}, which has {lengths[i]}"

@@ -129,7 +129,10 @@ class Declaration:
             )
         else:
             self.sizes.need(*operation.dims())
-            self.steps.append(self._opaque(kernel, operation, inputs, outputs))
+            call = self._opaque(kernel, operation, inputs, outputs)
+            if any(storage in stage.reads for stage in self.steps[first:] for storage in call.writes):
+                raise CompileError("one output's size comes from another, so it needs a @jit.kernel")
+            self.steps.append(call)
         for step in self.steps[first:]:
             kinds = {storage.kind for storage in step.writes}
             if kinds - {"temporary", "state" if in_place else ""}:

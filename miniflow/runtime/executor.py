@@ -96,20 +96,29 @@ def _feed_dict(feed: object) -> dict[str, Any]:
 def evaluate(function: Callable[..., Any], *values: Any, device: str = "cpu", **attrs: Any) -> Any:
     """Run a graph function on arrays: `evaluate(L.cos_sim, x, y)`. Returns a LoDTensor, or a tuple of them.
 
-    Lists of floats take the float type of the arrays beside them, or else float32. Strings, None and
-    keywords go to the function as they are.
+    Lists of floats take the float type of the arrays beside them, or else float32; so do lists of integers
+    if the function refuses those. Strings, None and keywords go to the function as they are.
     """
     tensors = {i: LoDTensor(value) for i, value in enumerate(values) if not isinstance(value, str | None)}
     typed = {i for i in tensors if hasattr(values[i], "dtype")}
     real = "float64" if any(tensors[i].dtype == "float64" for i in typed) else "float32"
-    arguments = list(values)
-    with Program() as program:
-        for i, tensor in tensors.items():
-            dtype = tensor.dtype.name
-            if dtype not in DTYPES or (i not in typed and tensor.dtype.kind == "f"):
-                dtype = real if tensor.dtype.kind == "f" else "int64"
-            arguments[i] = data(f"argument {i + 1}", tensor.shape, dtype, len(tensor.lod))
-        outputs = function(*arguments, **attrs)
-    feed = {arguments[i].name: tensor for i, tensor in tensors.items()}
+
+    def build(integers: str) -> tuple[Program, Any]:
+        arguments = list(values)
+        with Program() as program:
+            for i, tensor in tensors.items():
+                own = tensor.dtype.name
+                dtype = real if tensor.dtype.kind == "f" else "int64" if i in typed else integers
+                keeps = own == "bool" or (i in typed and own in DTYPES)
+                arguments[i] = data(
+                    f"argument {i + 1}", tensor.shape, own if keeps else dtype, len(tensor.lod)
+                )
+            return program, function(*arguments, **attrs)
+
+    try:
+        program, outputs = build("int64")
+    except WrongTypeError:
+        program, outputs = build(real)
+    feed = {f"argument {i + 1}": tensor for i, tensor in tensors.items()}
     results = Executor(device).run(program, feed, outputs)
     return results[0] if isinstance(outputs, Variable) else tuple(results)

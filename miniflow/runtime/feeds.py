@@ -17,7 +17,11 @@ class Feed:
     def __init__(self, variable: Variable, storage: Storage, frame: Frame) -> None:
         self.variable, self.storage, self.frame = variable, storage, frame
         self.name, self.dtype, self.slot = variable.name, np.dtype(variable.dtype), frame.slot(storage)
-        self.holds, self.upload = frame.device.holds, frame.device.uploader()
+        self.holds, self.address, self.upload = (
+            frame.device.holds,
+            frame.device.address,
+            frame.device.uploader(),
+        )
         levels = variable.rows.levels if variable.dims else ()
         self.set_levels = [frame.offsets_setter(level) for level in levels]
         self.sequences = frame.slot(levels[0].parent) if levels else 0
@@ -38,7 +42,7 @@ class Feed:
             raise error.at(f"feed {self.name!r} (declared at {self.variable.location})") from None
         frame = self.frame
         frame.arrays[self.storage] = array
-        frame.words[self.slot] = frame.device.address(array)
+        frame.words[self.slot] = self.address(array)
         return changed
 
     def converted(self, value: Any) -> tuple[Array, LoD]:
@@ -55,12 +59,9 @@ class Feed:
         tensor = LoDTensor.from_sequences(nested, len(self.set_levels))
         if tensor.data.size and tensor.data.ndim != len(self.axes):
             raise InvalidError(
-                f"expected {self.expected()}, but got lists that hold only rows; feed a LoDTensor"
+                "expected lists of sequences, but got lists that hold only rows; feed a LoDTensor"
             )
         return tensor
-
-    def expected(self) -> str:
-        return f"shape {list(self.variable.shape)} with a LoD of {len(self.set_levels)} levels"
 
     def bind_sizes(self, shape: tuple[int, ...], lod: LoD) -> None:
         self.shape, words = None, self.frame.words

@@ -3,12 +3,13 @@
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from miniflow.core.device import Device
+from miniflow.core.device import Device, to_host
 from miniflow.core.dims import Dim, OffsetsOf
 from miniflow.core.dtypes import Array
 from miniflow.core.lod import LoD, Offsets
@@ -70,6 +71,10 @@ class Frame:
     def lod(self, dims: Sequence[Dim]) -> LoD:
         return tuple([self.offsets[level] for level in dims[0].levels]) if dims else ()
 
+    def host_getter(self, item: Any) -> Callable[[], Any]:
+        get = self.getter(item)
+        return (lambda: to_host(get())) if isinstance(item, Tensor) and self.device.xp is not np else get
+
     def getter(self, item: Any) -> Callable[[], Any]:
         """A function that gives the current value of a call's argument."""
         words, arrays = self.words, self.arrays
@@ -84,7 +89,7 @@ class Frame:
                 return lambda: LoDTensor.trusted(data(), self.lod(tensor.dims))
             case Tensor(storage, dims):
                 if dims == storage.dims and storage.kind not in ("temporary", "table"):
-                    return lambda: arrays[storage]
+                    return partial(arrays.__getitem__, storage)
                 view, shape, dtype = self.device.view, self.sizes(dims), np.dtype(storage.dtype)
                 return lambda: view(arrays[storage], shape(words), dtype)
         return lambda: item

@@ -107,7 +107,7 @@ class Result:
 
     def allocate(self) -> None:
         frame = self.frame
-        array = self._recycled() if self.recycles else frame.device.xp.empty(self.shape, self.dtype)
+        array = self._recycled() if self.recycles else frame.device.empty(self.shape, self.dtype)
         frame.arrays[self.storage] = array
         frame.words[self.slot] = frame.device.address(array)
 

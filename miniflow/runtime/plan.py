@@ -60,7 +60,7 @@ class Plan:
         self.feeds = [Feed(v, declaration.tensor(v).storage, frame) for v in program.feeds if v in fed]
         self.feed_names = {variable.name for variable in program.feeds}
         self.state = [storage for storage in lifetimes if storage.kind == "state"]
-        self.results = [(frame.getter(result), result.dims) for result in declaration.results]
+        self.results = [(frame.getter(result), result.rows.levels) for result in declaration.results]
         self.borrowed = [feed.storage for feed in self.feeds] + [
             result.storage for result in declaration.results
         ]
@@ -124,7 +124,10 @@ class Plan:
                 if words[0]:
                     operation, message = self.failures[words[0]]
                     raise OutOfRangeError(message.format(words[1], words[2])).at(operation)
-            return [LoDTensor.trusted(get(), frame.lod(dims)) for get, dims in self.results]
+            wrap, offsets = LoDTensor.trusted, frame.offsets.__getitem__
+            return [
+                wrap(get(), tuple(map(offsets, levels)) if levels else ()) for get, levels in self.results
+            ]
         finally:
             for storage in self.borrowed:
                 frame.arrays[storage] = None

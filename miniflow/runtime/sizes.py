@@ -10,7 +10,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from miniflow.core.device import to_host
+import numpy as np
+
 from miniflow.core.dims import Dim, as_dim
 from miniflow.core.dtypes import as_array
 from miniflow.core.errors import InvalidError, blamed
@@ -95,22 +96,20 @@ class Sizes:
     def _computation(self, dim: Dim, compute: Callable[..., Any], sources: list[Any]) -> Callable[[], None]:
         frame, words, slot = self.frame, self.frame.words, self.frame.slot(dim)
         plain = frame.sizes(sources) if all(isinstance(source, Dim) for source in sources) else None
-        getters = [(frame.getter(source), isinstance(source, Tensor)) for source in sources]
+        getters = [frame.host_getter(source) for source in sources]
         set_offsets = frame.offsets_setter(dim) if dim.ragged else None
         sequences = frame.getter(dim.parent if dim.ragged else None)
 
         def bind() -> None:
             try:
-                value = compute(
-                    *(plain(words) if plain else [to_host(get()) if data else get() for get, data in getters])
-                )
+                value = compute(*(plain(words) if plain else [get() for get in getters]))
                 if set_offsets:
-                    offsets = frozen(as_array(value, "int64"))
+                    offsets = frozen(as_array(value, np.int64))
                     if len(offsets) != sequences() + 1:
                         raise InvalidError(
                             f"expected offsets for {sequences()} sequences, but got {show(offsets)}"
                         )
-                    check_offsets(offsets, offsets[-1])
+                    check_offsets(offsets, offsets.item(-1))
                     set_offsets(offsets)
                 elif 0 <= operator.index(value) < 2**63:
                     words[slot] = value
