@@ -1,6 +1,6 @@
 """What fusion gives a model that it was not designed round: a text classifier's training step, in float32.
 
-Words are embedded, gated by a learned vector and pooled by `decay_pool`, the op that docs/add-an-op.md defines
+Words are embedded, gated by a learned vector and pooled by `decay_pool`, which docs/add-an-op.md defines
 outside the package. Ids follow Zipf's law over 30,000 words, lengths are log-normal with a mean of 40, and
 rows are 64 wide.
 """

@@ -136,7 +136,7 @@ class Lowering:
             if any(o.tensor.width is not ONE for o in self.group.operands if o.role.part == "own"):
                 self.item(start, stop, sequence)
                 return
-            # A sequence of one number would cost mostly its loops, so it gets a copy of the code without them.
+            # A sequence of one number would cost mostly its loops, so it gets a copy without them.
             with self.b.when(apply("eq", stop - start, 1)) as single:
                 self.item(start, start + 1, sequence)
             with self.b.into(single.otherwise):

@@ -52,6 +52,11 @@ class Expr:
     def constant(self) -> Any:
         return self.value if self.op == "const" else None
 
+    @property
+    def descends(self) -> bool:
+        """Whether the lanes hold consecutive integers, from the highest down."""
+        return self.op == "sub" and not self.args[0].varying and self.args[1].op == "ramp"
+
     def __add__(self, other: Value) -> Expr:
         return apply("add", self, other)
 
@@ -108,6 +113,8 @@ def apply(op: str, *values: Value) -> Expr:
             return ramp(apply(op, left.args[0], right))
         if op == "add" and right.op == "ramp" and not left.varying:
             return ramp(left + right.args[0])
+        if op == "add" and right.descends and not left.varying:
+            return left + right.args[0] - right.args[1]
     return Expr(op, args, result, any(arg.varying for arg in args))
 
 

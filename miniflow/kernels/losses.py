@@ -9,7 +9,7 @@ from miniflow.kernels import sequence
 from miniflow.kernels.axes import rows_along
 from miniflow.ops import losses as ops
 
-# log1p(x) is 2 * atanh(x / (2 + x)). These terms of that series suffice up to x = 1, by the width of the float.
+# log1p(x) is 2 * atanh(x / (2 + x)). These terms of that series suffice up to x = 1, for each float type.
 ATANH_SERIES = {bits: tuple(2 / k for k in range(last, 0, -2)) for bits, last in ((32, 13), (64, 33))}
 
 

@@ -124,6 +124,8 @@ class Emitter(Values):
         return self.call(f"llvm.masked.{action}.{mangled(data)}.{mangled(address.type)}", result, *args)
 
     def load(self, buffer: Buffer, index: Expr) -> Any:
+        if index.descends:
+            return self.load_reversed(buffer, index.args[0] - index.args[1].args[0])
         b, address, size = self.ir, self.address(buffer, index), np.dtype(buffer.dtype).itemsize
         if self.is_plain(buffer, index):
             value = b.load(address, align=size)
@@ -136,6 +138,14 @@ class Emitter(Values):
         if buffer.dtype == BOOL:
             return b.icmp_unsigned("!=", value, value.type(None))
         return b.sext(value, like(value.type, I64)) if buffer.dtype == "int32" else value
+
+    def load_reversed(self, buffer: Buffer, highest: Expr) -> Any:
+        """A plain load and a shuffle, which is several times as fast as a gather."""
+        order = ir.VectorType(I32, self.lanes)([I32(lane) for lane in reversed(range(self.lanes))])
+        mask, self.mask = self.mask, self.mask and self.ir.shuffle_vector(self.mask, self.mask, order)
+        value = self.load(buffer, tree.ramp(highest - (self.lanes - 1)))
+        self.mask = mask
+        return self.ir.shuffle_vector(value, value, order)
 
     def store(self, buffer: Buffer, index: Expr, value: Any) -> None:
         b, address, size = self.ir, self.address(buffer, index), np.dtype(buffer.dtype).itemsize
