@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from miniflow.backward import append_backward
 from miniflow.core.dims import product
-from miniflow.core.errors import WrongTypeError
+from miniflow.core.errors import InvalidError, WrongTypeError
 from miniflow.core.program import Operation, Program, append_op, current_program, flatten
 from miniflow.core.variable import Variable
 from miniflow.core.world import World, mpi_world
@@ -13,6 +13,8 @@ from miniflow.kernels.collective import share_cores
 from miniflow.ops.collective import c_allreduce_mean, c_allreduce_sum, c_sync_state
 from miniflow.ops.reductions import listed_axes
 from miniflow.optimizer import Optimizer, Pairs
+
+_UNJOINED = ("reduce_max", "squared_l2_norm", "matmul")  # ops that can reduce over the batch
 
 
 def _world() -> World:
@@ -75,6 +77,8 @@ def _on_joined_batch(program: Program, loss: Variable) -> Variable:
             else:
                 sharded.update(flatten(operation.outputs))
 
+    _refuse_local_statistics(operations, sharded, reductions)
+
     # Only the loss's tail is built again: what follows the last values that have a row for each example.
     tail = {loss}
     for operation in reversed(operations):
@@ -100,6 +104,24 @@ def _on_joined_batch(program: Program, loss: Variable) -> Variable:
                 zip(outputs, flatten(append_op(operation.type, inputs, operation.attrs)), strict=True)
             )
     return joined.get(loss, loss)
+
+
+def _refuse_local_statistics(
+    operations: list[Operation], sharded: set[Variable], reductions: set[Operation]
+) -> None:
+    """Raise where the loss uses a statistic of the batch that would cover only this rank's share."""
+    statistics: set[Variable] = set()
+    for operation in operations:
+        inputs, outputs = flatten(operation.inputs), flatten(operation.outputs)
+        follows, fixed = not statistics.isdisjoint(inputs), all(map(_fixed, outputs))
+        on_rows = any(variable in sharded and not _fixed(variable) for variable in inputs)
+        if (follows and not fixed) or (fixed and on_rows and operation.type in _UNJOINED):
+            raise InvalidError(
+                "ranks can join only the sums and means that end a loss, but this uses a statistic of the "
+                "batch in another way, so each rank would see only its own share"
+            ).at(operation)
+        if follows or operation in reductions:
+            statistics.update(outputs)
 
 
 def _fixed(variable: Variable) -> bool:

@@ -130,6 +130,37 @@ def test_any_function_of_sums_and_means_matches_one_process():
     succeeds(2, job_losses)
 
 
+@needs_mpi
+@pytest.mark.parametrize("statistic", ["h - L.mean(h)", "L.reduce_max(h)"])
+def test_statistics_of_one_share_are_refused(statistic):
+    code = f"""
+        import miniflow as mf
+        from miniflow import layers as L
+        with mf.Program():
+            h = L.fc(mf.data("x", [-1, 2]), 1)
+            try:
+                mf.distributed.data_parallel(mf.optimizer.SGD(0.1)).minimize(L.mean({statistic}))
+            except mf.MiniflowError as error:
+                print(error)
+    """
+    assert "only its own share" in run_python(code)
+
+
+def job_dropout():
+    from mpi4py import MPI
+
+    with mf.Program(seed=0) as program:
+        kept = L.dropout(mf.data("x", [-1, 64]))
+        parallel(mf.optimizer.SGD)(0.1).minimize(L.mean(L.fc(kept, 1)))
+    (mask,) = mf.Executor().run(program, {"x": np.ones((1, 64))}, [kept])
+    assert len(set(MPI.COMM_WORLD.allgather(mask.data.tobytes()))) == 2
+
+
+@needs_mpi
+def test_ranks_draw_their_own_dropout_masks():
+    succeeds(2, job_dropout)
+
+
 def job_state(directory):
     from threadpoolctl import threadpool_info
 

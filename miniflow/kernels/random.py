@@ -1,8 +1,10 @@
 """Kernels for random ops. Random bits are a hash of (seed, index), so they need no order and no storage."""
 
 from miniflow import jit
+from miniflow.core.world import world
 from miniflow.jit import element
 from miniflow.ops import random as ops
+from miniflow.ops.collective import c_sync_state
 
 WORD = 0xFFFFFFFF
 
@@ -29,8 +31,8 @@ def random_word(seed: int, index: int) -> int:
 
 
 @jit.per_element
-def drop(x: float, seed: int, threshold: int, scale: float) -> float:
-    return 0.0 if random_word(seed, element()) < threshold else x * scale
+def drop(x: float, seed: int, rank: int, threshold: int, scale: float) -> float:
+    return 0.0 if random_word(seed ^ rank << 40, element()) < threshold else x * scale
 
 
 @jit.kernel(ops.dropout)
@@ -40,4 +42,7 @@ def dropout(ctx: jit.Context) -> None:
         ctx.alias("Out", x)
     else:
         scale = 1 / (1 - probability) if probability < 1 else 0.0
-        drop(x, ctx.input("Seed").reshape(), round(probability * 2**32), scale, out=ctx.output("Out"))
+        # Ranks that train one model share the seed, but must not share masks.
+        together = any(first.op is c_sync_state for first in ctx.operation.inputs["X"].program.operations[:1])
+        seed, rank = ctx.input("Seed").reshape(), world().rank if together else 0
+        drop(x, seed, rank, round(probability * 2**32), scale, out=ctx.output("Out"))
