@@ -92,7 +92,12 @@ def _backward(
         return found[variable]
 
     for operation in reversed(operations):
-        arrived = {slot: total(v) for slot, v in operation.outputs.items() if v in terms and v in varying}
+        arrived = {
+            slot: total(output)
+            for slot, held in operation.outputs.items()
+            for output in flatten({slot: held})  # only a grad op has several, and it is refused below
+            if output in terms and output in varying
+        }
         wanted = [
             slot for slot, held in differentiable_inputs(operation).items() if not varying.isdisjoint(held)
         ]
@@ -128,17 +133,15 @@ def _differentiate(g: GradContext) -> list[tuple[Variable, Variable]]:
                 )
             for variable, gradient in zip(variables, given, strict=True):
                 if gradient is not None:
-                    fits = isinstance(gradient, Variable) and (gradient.dims, gradient.dtype) == (
-                        variable.dims,
-                        variable.dtype,
-                    )
-                    pairs.append((variable, gradient if fits else _fitted(gradient, variable, slot)))
+                    pairs.append((variable, _fitted(gradient, variable, slot)))
     except MiniflowError as error:
         raise error.at(operation) from None
     return pairs
 
 
 def _fitted(gradient: Variable, variable: Variable, slot: str) -> Variable:
+    if isinstance(gradient, Variable) and (gradient.dims, gradient.dtype) == (variable.dims, variable.dtype):
+        return gradient
     try:
         return assign_like(gradient, variable)
     except MiniflowError as error:

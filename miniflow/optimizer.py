@@ -58,6 +58,7 @@ class Optimizer:
     # To fetch, once the updates are appended: the step's rate, and with `clip_norm` the norm before clipping.
     rate: Variable = field(init=False, repr=False)
     grad_norm: Variable = field(init=False, repr=False)
+    _state_names: dict[tuple[Variable, str], str] = field(init=False, repr=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.learning_rate, Variable) or callable(self.learning_rate)):
@@ -88,7 +89,7 @@ class Optimizer:
         """A schedule's counter is kept with the first parameter, so it is shared and restored as that is."""
         given = self.learning_rate
         if callable(given):
-            step = parameter(f"{first.name}@step", [], "int64")
+            step = parameter(current_program().unique_name(f"{first.name}@step"), [], "int64")
             ops.increment(step)
             given = given(cast(step, "float64"))
         if isinstance(given, Variable):
@@ -109,9 +110,11 @@ class Optimizer:
     def state(
         self, param: Variable, name: str, init: float = 0.0, shape: Sequence[int] | None = None
     ) -> Variable:
-        """A value that this kind of optimizer keeps for a parameter, as `<parameter>@<name>`."""
+        """A value kept for a parameter, as `<parameter>@<name>`; numbered if another optimizer has that."""
+        if (param, name) not in self._state_names:
+            self._state_names[param, name] = current_program().unique_name(f"{param.name}@{name}")
         sizes = param.shape if shape is None else shape
-        return parameter(f"{param.name}@{name}", sizes, param.dtype, init, trainable=False)
+        return parameter(self._state_names[param, name], sizes, param.dtype, init, trainable=False)
 
 
 class SGD(Optimizer):

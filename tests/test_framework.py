@@ -199,3 +199,35 @@ def test_plain_optimizer_kernel_that_fails_changes_nothing():
         assert [float(value) for value in executor.scope.values()] == [-1, -1]
     finally:
         mf.kernel(*key, replace=True)(original)
+
+
+@pytest.mark.parametrize("aside", ["neither", "first", "second", "check_nan"])
+def test_two_updates_of_one_parameter_both_count(aside, device):
+    with mf.Program() as program:
+        weight = mf.parameter("weight", [1], init=0)
+        for rate, name in ((1, "first"), (10, "second")):
+            mf.optimizer.SGD(rate).minimize(L.mean(weight))
+            program.operations[-1].outputs["ParamOut"].named(name)
+    executor = mf.Executor(device, check_nan=aside == "check_nan")
+    executor.run(program, {}, [aside] if program.find(aside) else [])
+    assert float(executor.scope["weight"]) == -11
+
+
+def test_two_optimizers_keep_their_own_state():
+    with mf.Program() as program:
+        weight = mf.parameter("weight", [1], init=0)
+        for scale in (1, 10):
+            mf.optimizer.Momentum(lambda step: step + 1, 0.5).minimize(L.mean(scale * weight))
+    executor = mf.Executor()
+    for _ in range(2):
+        executor.run(program)
+    assert float(executor.scope["weight"]) == -11 * (1 + 2 * 1.5)
+
+
+def test_gradient_of_a_list_slots_gradient_is_refused():
+    with mf.Program():
+        x = mf.data("x", [2, 1])
+        joined = L.concat([x, x], 1)
+        first = mf.gradients([joined * joined], [x])
+        with pytest.raises(mf.MiniflowError, match="gradients of gradients"):
+            mf.gradients(first, [x])

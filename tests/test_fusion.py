@@ -5,10 +5,13 @@ import os
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support import ranker, ranker_batch
+from support import ranker, ranker_batch, throwaway_op
 
 import miniflow as mf
+from miniflow import jit
 from miniflow import layers as L
+from miniflow.jit import In, InOut, Out, Shared, lanes, row
+from miniflow.jit.launching import copy
 
 GRAPHS = int(os.environ.get("MINIFLOW_TEST_GRAPHS", 60 if os.environ.get("MINIFLOW_TEST_FULL") else 6))
 
@@ -105,3 +108,78 @@ def test_every_variable_can_be_fetched(device):
     program, _ = ranker(width=4)
     fetches = [variable for variable in program.variables if not variable.updates]
     assert_same_training(program, fetches, [ranker_batch(np.random.default_rng(1), 3)], device, 1e-4)
+
+
+@jit.per_element
+def successor_and_double(x):
+    return x + 1, 2 * x
+
+
+@jit.per_row
+def add_mirrored(near: In, far: Shared, out: Out):
+    for j in lanes(len(out)):
+        out[j] = near[j] + far[len(far) - 1 - row(), j]
+
+
+def test_recomputing_one_output_leaves_the_other_whole(device):
+    def declare(x, out):
+        near, far = (jit.Tensor.new(x.dims, x.dtype) for _ in range(2))
+        successor_and_double(x, out=(near, far))
+        add_mirrored(near, far, out)
+
+    x = np.arange(48.0).reshape(3, 16)
+    with throwaway_op(declare) as op:
+        assert_allclose(mf.evaluate(op, x, device=device), x + 1 + 2 * x[::-1])
+
+
+@jit.per_sequence
+def repeat_through(x: In, scratch: Out, out: Out):
+    for t in range(len(scratch)):
+        for j in lanes(x.width):
+            scratch[t, j] = x[t // 2, j]
+            out[t, j] = scratch[t, j]
+
+
+def test_temporary_with_another_lod_gets_its_own_lengths(device):
+    def doubled(x):
+        return x.like(rows=mf.Dim.computed(lambda offsets: 2 * offsets, x.rows.offsets, parent=x.rows.parent))
+
+    x = mf.LoDTensor(np.arange(48.0).reshape(3, 16), [[0, 1, 3]])
+    with throwaway_op(
+        lambda x, out: repeat_through(x, jit.Tensor.new(out.dims, x.dtype), out), doubled
+    ) as op:
+        assert_allclose(mf.evaluate(op, x, device=device), x.data.repeat(2, 0))
+
+
+@jit.per_row
+def add_to(x: In, total: InOut):
+    for j in lanes(len(x)):
+        total[j] += x[j]
+
+
+@pytest.mark.parametrize("reads_first", [True, False])
+def test_update_that_moves_one_parameter_into_another(reads_first, device):
+    @mf.op(outputs=["AOut", "BOut"], no_grad=True)
+    def pour(a: mf.Variable, b: mf.Variable):
+        return a.updated(), b.updated()
+
+    @jit.kernel(pour)
+    def _(ctx):
+        a, b = ctx.output("AOut"), ctx.output("BOut")
+        held = ctx.temporary(a.dims, a.dtype)
+        for source, target in [(a, held), (0.0, a)][:: 1 if reads_first else -1]:
+            copy(source, out=target)
+        add_to(held, b)
+
+    try:
+        with mf.Program() as program:
+            pour(mf.parameter("a", [2, 16], init=1), mf.parameter("b", [2, 16], init=10))
+        executor = mf.Executor(device)
+        if reads_first:
+            executor.run(program)
+            assert_allclose(executor.scope["b"], 11)
+        else:
+            with pytest.raises(mf.MiniflowError, match="read it before writing it"):
+                executor.run(program)
+    finally:
+        mf.registry.remove_op("pour")

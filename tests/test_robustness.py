@@ -1,7 +1,10 @@
 """Threads, forks, interrupts, the disk cache, long sums and long programs."""
 
 import _thread
+import contextlib
+import gc
 import threading
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -41,6 +44,30 @@ if __name__ == "__main__":
     assert run_python(f"import runpy; runpy.run_path({str(script)!r}, run_name='__main__')") == "True"
 
 
+def test_fork_while_another_thread_trains():
+    code = """
+        import os, signal, threading, miniflow as mf
+        with mf.Program() as program:
+            first, second = (mf.parameter(name, [500_000], init=0) for name in "ab")
+            mf.optimizer.SGD(1).minimize(mf.layers.mean(first + second))
+        executor, started, stop = mf.Executor(), threading.Event(), threading.Event()
+        def train():
+            while not stop.is_set():
+                executor.run(program)
+                started.set()
+        threading.Thread(target=train).start()
+        started.wait()
+        for _ in range(5):
+            if not (child := os.fork()):
+                signal.alarm(10)
+                executor.run(program)
+                os._exit(int((executor.scope["a"].data != executor.scope["b"].data).any()))
+            print(os.waitpid(child, 0)[1], end="")
+        stop.set()
+    """
+    assert run_python(code) == "00000"
+
+
 def test_beside_a_users_parallel_numba():
     parallel = """
 import numba
@@ -78,14 +105,15 @@ def test_threads_build_and_train_their_own():
         assert len(set(threads.map(train, range(4)))) == 1
 
 
-def test_interrupt_leaves_whole_steps():
+@pytest.mark.parametrize("watching", [contextlib.nullcontext, mf.profile])
+def test_interrupt_leaves_whole_steps(watching):
     with mf.Program() as program:
         first, second = (mf.parameter(name, [1000], init=0) for name in ("first", "second"))
         mf.optimizer.SGD(1).minimize(L.mean(mf.data("x", [-1, 1000]) * (first + second)))
     executor, rng = mf.Executor(), np.random.default_rng(0)
     executor.run(program, {"x": np.ones((1, 1000))})
     for _ in range(30):
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt), watching():
             threading.Timer(rng.uniform(0, 0.003), _thread.interrupt_main).start()
             while True:
                 executor.run(program, {"x": np.ones((rng.integers(1, 99), 1000), "float32")})
@@ -163,3 +191,20 @@ def test_memory_is_given_back_after_a_huge_batch():
 
     usual, huge, again = held_after(100), held_after(10_000), held_after(100)
     assert again - usual < (huge - usual) / 10
+
+
+def test_dropped_executor_frees_its_memory_without_the_collector():
+    x = np.ones((1000, 1000), "float32")
+
+    def run():
+        mf.evaluate(lambda x: (2 * x) @ x, x)
+
+    run()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        run()
+        assert tracemalloc.get_traced_memory()[0] < x.nbytes / 2
+    finally:
+        tracemalloc.stop()
+        gc.enable()

@@ -42,6 +42,7 @@ _OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
     ast.In: ("in", lambda item, items: item in items),
     ast.NotIn: ("in", lambda item, items: item not in items),
 }
+_ON_INTEGERS = ("floordiv", "mod", "and", "or", "xor", "shl", "shr")
 _MATH = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "floor", "pow")
 MATH_FUNCTIONS = {
     getattr(module, name): name for module in (math, np) for name in _MATH if hasattr(module, name)
@@ -189,17 +190,14 @@ class ExpressionTranslator:
         if name == "pow" and isinstance(right, int) and 1 <= right <= 4:
             return functools.reduce(operator.mul, [self.b.let(left)] * right)
         left, right = self.mixed(left, right, as_float=name in ("div", "pow"))
-        if name in ("floordiv", "mod", "and", "or", "xor", "shl", "shr") and is_float(
-            common_dtype(left, right)
-        ):
+        if name in _ON_INTEGERS and is_float(common_dtype(left, right)):
             raise CompileError("`//`, `%` and the bit operators work only on integers")
         if name not in ("floordiv", "mod"):
             return apply(name, left, right)
         left, right = self.b.let(left), self.b.let(right)
         rest = self.b.let(apply("rem", left, right))
-        below = apply(
-            "and", apply("ne", rest, 0), apply("lt", apply("xor", rest, right), 0)
-        )  # Python rounds down
+        signs_differ = apply("lt", apply("xor", rest, right), 0)
+        below = apply("and", apply("ne", rest, 0), signs_differ)  # Python rounds down
         return apply("div", left, right) - below if name == "floordiv" else rest + select(below, right, 0)
 
     def choose(self, test: ast.expr, then: ast.expr, otherwise: ast.expr) -> Any:

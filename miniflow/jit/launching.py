@@ -77,9 +77,7 @@ class Recorder:
 
     def __init__(self, device: Device, need: Callable[..., object]) -> None:
         self.device = device
-        self.need = (
-            need  # told of each step's sizes first, since one that depends on data takes a step to bind
-        )
+        self.need = need  # told of each step's sizes first: one that depends on data takes a step to bind
         self.steps: list[Launch | Call] = []
         self.equal_sizes: list[tuple[Dim, Dim, Operation | None]] = []
         self.operation: Operation | None = None

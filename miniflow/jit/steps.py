@@ -201,6 +201,11 @@ class Group:
         return phases
 
 
+def commits(step: Any) -> bool:
+    """Whether a step writes state."""
+    return any(storage.kind == "state" for storage in step.writes)
+
+
 def dims_of(items: Iterable[Any]) -> list[Dim]:
     """The sizes that these sources or arguments mention."""
     dims: list[Dim] = []

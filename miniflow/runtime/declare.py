@@ -4,7 +4,7 @@ from typing import Any
 
 from miniflow.core.context import ExecutionContext
 from miniflow.core.dtypes import FLOATS
-from miniflow.core.errors import CompileError, InvalidError, blamed
+from miniflow.core.errors import CompileError, InvalidError, MiniflowError, blamed
 from miniflow.core.inference import Inference
 from miniflow.core.program import Operation, Program, flatten
 from miniflow.core.registry import Kernel, registry
@@ -26,6 +26,21 @@ def kernel_dtype(operation: Operation) -> str:
     return next((variable for variable in variables if variable.dtype in FLOATS), variables[0]).dtype
 
 
+def _check_writes(steps: list[Any], state: set[Storage]) -> None:
+    """Refuse a kernel's steps unless those that write `state` can be put off until the commit."""
+    committed: set[Storage] = set()
+    for step in steps:
+        if any(storage.kind != "temporary" and storage not in state for storage in step.writes):
+            raise CompileError("a kernel may write only its outputs and its own temporaries")
+        if state.isdisjoint(step.writes):
+            if not committed.isdisjoint(step.reads):
+                raise CompileError("state changes only when the step ends, so read it before writing it")
+        elif isinstance(step, Launch) and not step.body.uses(require):
+            committed.update(step.writes)
+        else:
+            raise CompileError("only a launch that cannot fail may write state; check in an earlier one")
+
+
 class Declaration:
     """The steps that compute some fetches and a program's updates, in program order."""
 
@@ -39,10 +54,11 @@ class Declaration:
         self.check_bounds = check_bounds
         self.tensors: dict[Variable, Tensor] = {}
         self._sparse: dict[Storage, SparseRows] = {}
+        self._updated: dict[Variable, Tensor] = {}  # each parameter's latest value that was computed aside
 
         updates = [v for op in program.operations if op.updates_state for v in flatten(op.outputs)]
         operations, self._reached = program.needed(fetches + updates)
-        self._consumed = {*fetches, *(v for operation in operations for v in flatten(operation.inputs))}
+        self._in_place = self._updating_in_place(operations, fetches)
         for operation in operations:
             self._declare(operation)
         with self.recorder.recording(None):
@@ -53,6 +69,28 @@ class Declaration:
             kind = "state" if isinstance(variable, Parameter) else "feed"
             self.tensors[variable] = Tensor.new(variable.dims, variable.dtype, kind, variable)
         return self.tensors[variable]
+
+    def _updating_in_place(self, operations: list[Operation], fetches: list[Variable]) -> set[Operation]:
+        """The updates that the commit itself makes: by `jit` kernels, whose new values nothing else needs."""
+        needed = {*fetches, *(v for operation in operations for v in flatten(operation.inputs))}
+        aside: set[Variable] = set()  # a later update of these starts from the earlier ones' values
+        in_place = set()
+        for operation in (operation for operation in reversed(operations) if operation.updates_state):
+            outputs = flatten(operation.outputs)
+            if isinstance(self._kernel(operation), Declared) and all(
+                isinstance(v.updates, Parameter) and v.updates not in aside and v not in needed
+                for v in outputs
+            ):
+                in_place.add(operation)
+            else:
+                aside.update(v.updates for v in outputs)
+        return in_place
+
+    def _kernel(self, operation: Operation) -> Kernel:
+        try:
+            return registry.find((operation.type, self.device.kind, kernel_dtype(operation)), self.library)
+        except MiniflowError as error:
+            raise error.at(operation) from None
 
     def _result(self, tensor: Tensor) -> Tensor:
         """Memory of the caller's own for a fetch."""
@@ -65,7 +103,16 @@ class Declaration:
 
     def _declare(self, operation: Operation) -> None:
         self._demand(operation.inference)
-        inputs = {slot: [*map(self.tensor, flatten({slot: held}))] for slot, held in operation.inputs.items()}
+        kernel = self._kernel(operation)
+        latest = {
+            v.updates: self._updated[v.updates]
+            for v in flatten(operation.outputs)
+            if v.updates in self._updated
+        }
+        inputs = {
+            slot: [latest.get(v) or self.tensor(v) for v in flatten({slot: held})]
+            for slot, held in operation.inputs.items()
+        }
         wanted = {slot: flatten({slot: held}) for slot, held in operation.outputs.items()}
         if operation.forward:
             wanted = {slot: held for slot, held in wanted.items() if not self._reached.isdisjoint(held)}
@@ -73,9 +120,6 @@ class Declaration:
         declared = Inference(operation.type, operation.inference.location)
         try:
             with declared.recording(), self.recorder.recording(operation):
-                kernel = registry.find(
-                    (operation.type, self.device.kind, kernel_dtype(operation)), self.library
-                )
                 self._run_kernel(kernel, operation, inputs, outputs, wanted)
         except Exception as error:
             raise blamed(error, operation)  # noqa: B904
@@ -99,19 +143,16 @@ class Declaration:
     ) -> None:
         """A `jit` kernel finds the old value in an output that updates state, and changes it in place.
 
-        That happens in the commit itself where nothing else needs the new value. Otherwise, and for
-        other kernels, the new value is computed aside and the commit copies it.
+        That happens in the commit itself where it can. Otherwise, and for other kernels, the new value
+        is computed aside and the commit copies it. Either way, updates of one parameter follow each other.
         """
-        declares = isinstance(kernel, Declared)
+        declares, in_place = isinstance(kernel, Declared), operation in self._in_place
         updates = {slot: held[0].updates for slot, held in wanted.items() if held[0].updates}
-        in_place = declares and all(
-            isinstance(v.updates, Parameter) and v not in self._consumed for v in flatten(operation.outputs)
-        )
         for slot, old in updates.items():
             if in_place:
                 outputs[slot] = [self.tensor(old)]
             elif declares:
-                copy(self.tensor(old), out=outputs[slot][0])
+                copy(self._updated.get(old) or self.tensor(old), out=outputs[slot][0])
         self._remember(wanted, outputs)
         first = len(self.steps)
         if declares:
@@ -133,14 +174,10 @@ class Declaration:
             if any(storage in stage.reads for stage in self.steps[first:] for storage in call.writes):
                 raise CompileError("one output's size comes from another, so it needs a @jit.kernel")
             self.steps.append(call)
-        for step in self.steps[first:]:
-            kinds = {storage.kind for storage in step.writes}
-            if kinds - {"temporary", "state" if in_place else ""}:
-                raise CompileError("a kernel may write only its outputs and its own temporaries")
-            if "state" in kinds and (not isinstance(step, Launch) or step.body.uses(require)):
-                raise CompileError("only a launch that cannot fail may write state; check in an earlier one")
+        _check_writes(self.steps[first:], {self.tensor(old).storage for old in updates.values() if in_place})
         for slot, old in updates.items():
             if isinstance(old, Parameter) and not in_place:
+                self._updated[old] = outputs[slot][0]
                 copy(outputs[slot][0], out=self.tensor(old))
         self._remember(wanted, outputs)  # the kernel may have made some into views
 

@@ -14,7 +14,7 @@ from miniflow.core.registry import registry
 from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import Variable
-from miniflow.runtime import profiler
+from miniflow.runtime import forking, profiler
 from miniflow.runtime.plan import Plan
 
 MAX_PLANS = 32  # that an executor keeps; the oldest goes first
@@ -46,6 +46,7 @@ class Executor:
         self._options = library, fuse, check_bounds, check_nan
         self._plans: dict[tuple[Any, ...], Plan] = {}
         self._make, self._run = self.device.entering(Plan), self.device.entering(Plan.run)
+        forking.wait_for(self)
 
     def run(
         self,

@@ -17,11 +17,8 @@ class Feed:
     def __init__(self, variable: Variable, storage: Storage, frame: Frame) -> None:
         self.variable, self.storage, self.frame = variable, storage, frame
         self.name, self.dtype, self.slot = variable.name, np.dtype(variable.dtype), frame.slot(storage)
-        self.holds, self.address, self.upload = (
-            frame.device.holds,
-            frame.device.address,
-            frame.device.uploader(),
-        )
+        device = frame.device
+        self.holds, self.address, self.upload = device.holds, device.address, device.uploader()
         levels = variable.rows.levels if variable.dims else ()
         self.set_levels = [frame.offsets_setter(level) for level in levels]
         self.sequences = frame.slot(levels[0].parent) if levels else 0

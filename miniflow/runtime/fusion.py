@@ -100,15 +100,15 @@ def _item_by_item(earlier: _Access, launch: Launch, operand: Operand, sizes: Siz
         return False
     if parts != {"own"}:
         return parts == {"sequence"}
-    return all(
-        (sizes.lods if owner.kind == "sequence" and used.tensor.rows.ragged else sizes.counts).same(
-            used.tensor.rows, owner.rows
-        )
-        for owner, used in ((earlier.launch, earlier.operand), (launch, operand))
-    )
+    return _has_rows_of(earlier.launch, earlier.operand, sizes) and _has_rows_of(launch, operand, sizes)
 
 
-def mark_private(steps: list[Any]) -> None:
+def _has_rows_of(launch: Launch, operand: Operand, sizes: Sizes) -> bool:
+    rows = operand.tensor.rows
+    return (sizes.lods if launch.kind == "sequence" and rows.ragged else sizes.counts).same(rows, launch.rows)
+
+
+def mark_private(steps: list[Any], sizes: Sizes) -> None:
     """Tell each group which values no other step touches: they need not reach memory."""
     users: dict[Storage, set[Any]] = defaultdict(set)
     for step in steps:
@@ -117,3 +117,7 @@ def mark_private(steps: list[Any]) -> None:
     for storage, (step, *others) in users.items():
         if storage.kind == "temporary" and isinstance(step, Group) and not others:
             step.private.add(storage)
+    for group in (step for step in steps if isinstance(step, Group)):
+        for launch in group.launches:  # scratch is cut to the group's sequences, so no other LoD fits it
+            ragged = [o for o in launch.operands if launch.kind == "sequence" and o.tensor.rows.ragged]
+            group.private -= {o.storage for o in ragged if not _has_rows_of(launch, o, sizes)}

@@ -94,9 +94,7 @@ class Result:
     def __init__(self, frame: Frame, storage: Storage) -> None:
         self.frame, self.storage, self.sizes = frame, storage, frame.sizes(storage.dims)
         self.dtype, self.slot = np.dtype(storage.dtype), frame.slot(storage)
-        self.lent: list[
-            tuple[Array, weakref.ref[Any]]
-        ] = []  # the last two blocks, and the root of their views
+        self.lent: list[tuple[Array, weakref.ref[Any]]] = []  # the last two blocks, with their views' roots
 
     def reserve(self) -> None:
         self.shape = self.sizes(self.frame.words)

@@ -21,8 +21,10 @@ class NotFiniteError(MiniflowError, FloatingPointError, ValueError):
 class NanChecked(Declaration):
     """The tests read every output, so fusion hides none, and updates are computed aside."""
 
+    def _updating_in_place(self, operations: list[Operation], fetches: list[Variable]) -> set[Operation]:
+        return set()
+
     def _declare(self, operation: Operation) -> None:
-        self._consumed.update(flatten(operation.outputs))
         super()._declare(operation)
         asked_for = [v for v in operation.attrs.values() if isinstance(v, float) and math.isinf(v)]
         leaves = [v for v in flatten(operation.inputs) if not v.producer and v.dtype in FLOATS]

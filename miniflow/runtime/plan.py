@@ -1,5 +1,6 @@
 """A plan: a program's steps for one list of fetches, with kernels compiled and memory laid out."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from itertools import groupby
 from typing import Any
@@ -19,6 +20,15 @@ from miniflow.runtime.frame import Frame
 from miniflow.runtime.memory import plan_memory
 from miniflow.runtime.nan_check import NanChecked
 from miniflow.runtime.schedule import schedule
+from miniflow.runtime.sizes import Stage
+
+
+def _release(frame: Frame, stages: list[Stage]) -> None:
+    """Free a dropped plan's memory now. Its parts refer to each other, so they wait for the collector."""
+    frame.arrays.clear()
+    for stage in stages:
+        stage.actions.clear()
+        stage.allocations.clear()
 
 
 class Plan:
@@ -55,6 +65,7 @@ class Plan:
         for result in declaration.results:
             lifetimes.setdefault(result.storage, (0, 0))
         self._plan_memory(lifetimes)
+        weakref.finalize(self, _release, frame, self.sizes.stages).atexit = False
 
         fed = {storage.source for storage in lifetimes if storage.kind == "feed"} | self.sizes.feeds.keys()
         self.feeds = [Feed(v, declaration.tensor(v).storage, frame) for v in program.feeds if v in fed]
@@ -85,6 +96,7 @@ class Plan:
         return calls + self.backend.wait()
 
     def _plan_memory(self, lifetimes: dict[Storage, tuple[int, int]]) -> None:
+        """A method, so that `check_op` can put sentinels round the buffers."""
         plan_memory(lifetimes, self.frame, self.sizes)
 
     def _bind(self, group: Group, check_bounds: bool) -> tuple[Bound, list[Storage]]:

@@ -9,6 +9,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from time import perf_counter
@@ -21,7 +22,7 @@ from miniflow.core.errors import InvalidError
 from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor
 from miniflow.jit.backend import Bound
-from miniflow.jit.steps import Call
+from miniflow.jit.steps import Call, commits
 from miniflow.runtime.plan import Plan
 
 active: list[Profile] = []  # the profiles that are open, in any thread
@@ -100,6 +101,17 @@ def profile(trace: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
             report.save(trace)
 
 
+def _all_or_none(calls: list[Callable[[], object]]) -> None:
+    """Once the first has run, Ctrl-C waits for the rest."""
+    pending = iter(calls)
+    try:
+        for call in pending:
+            call()
+    except KeyboardInterrupt:
+        _all_or_none(list(pending))
+        raise
+
+
 class _Stopwatch:
     """Runs a plan with a lap after each of its steps."""
 
@@ -114,7 +126,12 @@ class _Stopwatch:
                 device.stream.synchronize()
             laps.append(perf_counter())
 
-        self.calls = [lap, *(call for step in plan.steps for call in (*plan.calls_for([step]), lap))]
+        self.calls: list[Callable[[], object]] = [lap]
+        commit: list[Callable[[], object]] = []
+        for step in plan.steps:
+            calls = commit if isinstance(step, Bound) and commits(step.group) else self.calls
+            calls += [*plan.calls_for([step]), lap]
+        self.calls.append(partial(_all_or_none, commit))
 
     def run(self, plan: Plan, feed: Mapping[str, Any], scope: Scope) -> list[LoDTensor]:
         calls, plan.calls = plan.calls, self.calls

@@ -6,7 +6,7 @@ from typing import Any
 from miniflow.core.dims import product
 from miniflow.jit.expressions import MATH_FUNCTIONS
 from miniflow.jit.language import In, Out, require
-from miniflow.jit.steps import Group, Launch, Storage
+from miniflow.jit.steps import Group, Launch, Storage, commits
 from miniflow.runtime.fusion import same_domain
 from miniflow.runtime.sizes import Sizes
 
@@ -19,7 +19,8 @@ class Recomputer:
     def __init__(self, steps: list[Any], sizes: Sizes) -> None:
         self.sizes = sizes
         self.writers: dict[Storage, list[Any]] = defaultdict(list)
-        self.stored: set[Storage] = set()  # values that reach memory whatever happens here
+        self.read_by_python: set[Storage] = set()  # these reach memory whatever happens here
+        self.read_across: set[Storage] = set()  # and so do these, of which a launch needs other rows
         self.order: dict[Any, int] = {}
         for step in steps:
             for part in step.launches if isinstance(step, Group) else [step]:
@@ -27,9 +28,9 @@ class Recomputer:
                 for storage in part.writes:
                     self.writers[storage].append(part)
                 if not isinstance(part, Launch):
-                    self.stored.update(part.reads)
+                    self.read_by_python.update(part.reads)
                 else:
-                    self.stored.update(o.storage for o in part.operands if o.role.part != "own")
+                    self.read_across.update(o.storage for o in part.operands if o.role.part != "own")
 
     def rewrite(self, group: Group) -> None:
         phases = group.phases()
@@ -74,35 +75,39 @@ class Recomputer:
 
     def source(self, storage: Storage, group: Group) -> Launch | None:
         """The launch that made a value, if this group can repeat it cheaply and safely."""
-        if storage.kind != "temporary" or storage in self.stored or len(self.writers[storage]) != 1:
+        if storage.kind != "temporary" or storage in self.read_by_python or not self.writers[storage]:
             return None
         launch = self.writers[storage][0]
-        if (
-            not isinstance(launch, Launch)
-            or launch.kind != "row"
-            or launch.when
-            or launch.body.uses(*_COSTLY)
-        ):
-            return None
-        if any(o.role is not Out for o in launch.operands if o.role.writes) or not same_domain(
-            group, launch, self.sizes
-        ):
+        if not (self.repeatable(launch) and same_domain(group, launch, self.sizes)):
             return None
         if group.items == "ids" and launch.needs_lod:
             keys = group.launches[-1].order[0]
             if not self.sizes.lods.same(keys.rows, launch.rows):
                 return None
-        commits = any(written.kind == "state" for written in group.writes)
-        for read in launch.reads:
-            if read.kind != "state" and any(self.order[w] >= self.order[launch] for w in self.writers[read]):
-                return None
-            if commits and read.kind == "state" and self.writers[read] and _too_large_to_copy(read, group):
-                return None
-        return None if commits and launch.body.uses(require) else launch
+        if commits(group) and launch.body.uses(require):
+            return None
+        return launch if all(self.unchanged(read, launch, group) for read in launch.reads) else None
 
+    def repeatable(self, launch: Any) -> bool:
+        """Whether a step is cheap, and makes rows that stand in for those of all its outputs."""
+        if not isinstance(launch, Launch) or launch.kind != "row" or launch.when:
+            return False
+        return not launch.body.uses(*_COSTLY) and all(
+            o.role is Out and len(self.writers[o.storage]) == 1 and o.storage not in self.read_across
+            for o in launch.operands
+            if o.role.writes
+        )
 
-def _too_large_to_copy(state: Storage, group: Group) -> bool:
-    return (product(state.dims).size or 0) > MAX_SNAPSHOT or state in group.writes
+    def unchanged(self, read: Storage, launch: Launch, group: Group) -> bool:
+        """Whether the group can see an input as the launch did: as it is, or in a snapshot of state."""
+        writers = self.writers[read]
+        if read.kind != "state":
+            return all(self.order[writer] < self.order[launch] for writer in writers)
+        if not (writers and commits(group)):
+            return True
+        # An operation gets no snapshot of the state that it updates itself.
+        own = read in group.writes or any(writer.operation is launch.operation for writer in writers)
+        return not own and (product(read.dims).size or 0) <= MAX_SNAPSHOT
 
 
 def recompute(steps: list[Any], sizes: Sizes) -> None:

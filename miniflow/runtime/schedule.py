@@ -4,14 +4,10 @@ from collections import defaultdict
 from typing import Any
 
 from miniflow.jit.launching import Recorder, copy
-from miniflow.jit.steps import Group, Launch, Storage, Tensor
+from miniflow.jit.steps import Group, Launch, Storage, Tensor, commits
 from miniflow.runtime.declare import Declaration
 from miniflow.runtime.fusion import fuse, live, mark_private
 from miniflow.runtime.recompute import recompute
-
-
-def commits(step: Any) -> bool:
-    return any(storage.kind == "state" for storage in step.writes)
 
 
 def schedule(declaration: Declaration, fused: bool) -> list[Any]:
@@ -26,7 +22,7 @@ def schedule(declaration: Declaration, fused: bool) -> list[Any]:
         compute = [Group([step]) if isinstance(step, Launch) else step for step in compute]
     steps = live(compute + _snapshots(commit, declaration) + commit)
     if fused:
-        mark_private(steps)
+        mark_private(steps, declaration.sizes)
     return steps
 
 

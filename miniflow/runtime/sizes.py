@@ -28,9 +28,7 @@ class Stage:
     reads: list[Storage] = field(default_factory=list)
     writes: list[Storage] = field(default_factory=list)
     actions: list[Callable[[], None]] = field(default_factory=list)
-    allocations: list[Callable[[], None]] = field(
-        default_factory=list
-    )  # of results, which every run needs anew
+    allocations: list[Callable[[], None]] = field(default_factory=list)  # of results, anew for every run
 
     def __call__(self) -> None:
         for action in (*self.actions, *self.allocations):
@@ -126,12 +124,8 @@ class Sizes:
         lods = lods and first.ragged and second.ragged
         if (self.lods if lods else self.counts).same(first, second):
             return
-        frame, words, one, other = (
-            self.frame,
-            self.frame.words,
-            self.frame.slot(first),
-            self.frame.slot(second),
-        )
+        frame, words = self.frame, self.frame.words
+        one, other = frame.slot(first), frame.slot(second)
 
         def check_counts() -> None:
             if words[one] != words[other]:
