@@ -9,7 +9,6 @@ https://github.com/hpclab/rankeval. The last line printed is NDCG@10.
 
 import argparse
 import fileinput
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -24,20 +23,34 @@ HIDDEN, DROPOUT, EPOCHS, QUERIES_PER_BATCH, RATE = 128, 0.1, 15, 8, 1e-3  # judg
 Queries = dict[str, mf.LoDTensor]
 
 
+def parse(label: str, *pairs: str) -> tuple[int, np.ndarray]:
+    """A result's query, and a row of its label and its features. Those left out are 0."""
+    values = dict(pair.split(":") for pair in pairs)
+    query = int(values.pop("qid"))
+    row = np.array([label, *(values.pop(str(number + 1), 0) for number in range(FEATURES))], float)
+    if values:
+        raise ValueError(f"there is no feature {min(values)}")
+    return query, row
+
+
 def read(path: Path) -> Queries:
-    """Lines of `label qid:N 1:value 2:value ...`, in which a query's results are adjacent."""
-    with fileinput.hook_compressed(path, "r", encoding="utf-8") as file:
-        rows = [fields for line in file if (fields := line.partition("#")[0].split())]
-    features = np.zeros((len(rows), FEATURES))
-    for values, row in zip(features, rows, strict=True):
-        for number, value in (pair.split(":") for pair in row[2:]):
-            values[int(number) - 1] = float(value)
-    lengths = [len(list(results)) for _, results in groupby(row[1] for row in rows)]
-    labels = np.array([row[:1] for row in rows], float)
+    """Lines of `label qid:N 1:value 2:value ...`, grouped by query."""
+    queries: dict[int, list[np.ndarray]] = {}
+    with fileinput.hook_compressed(path, "r", encoding="utf-8-sig") as file:
+        for number, line in enumerate(file, 1):
+            if fields := line.partition("#")[0].split():
+                try:
+                    query, row = parse(*fields)
+                except (KeyError, ValueError) as error:
+                    expected = f"`label qid:N 1:value ... {FEATURES}:value`"
+                    raise SystemExit(f"{path}:{number}: expected {expected} ({error!r})") from None
+                queries.setdefault(query, []).append(row)
+    if not queries:
+        raise SystemExit(f"{path} has no results")
+    table = mf.LoDTensor.from_sequences(list(queries.values()))
+    labels, features = np.hsplit(table.data, [1])
     columns = {"features": np.arcsinh(features), "label": labels}  # like a logarithm: features reach 2e8
-    return {
-        name: mf.LoDTensor.from_lengths(data.astype("float32"), [lengths]) for name, data in columns.items()
-    }
+    return {name: mf.LoDTensor(data.astype("float32"), table.lod) for name, data in columns.items()}
 
 
 def standardize(x: mf.Variable) -> mf.Variable:

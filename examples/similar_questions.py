@@ -33,10 +33,16 @@ def read(folder: Path, split: str) -> np.ndarray:
     if not path:
         raise SystemExit(f"expected {split}.csv or {split}.csv.gz in {folder}")
     with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig", newline="") as file:
-        rows = [(row.get("text"), row.get("category")) for row in csv.DictReader(file)]
-    if not rows or any(None in row for row in rows):
-        raise SystemExit(f"expected {path} to have the header text,category and rows of those two fields")
-    return np.array(rows)
+        reader = csv.reader(file, skipinitialspace=True)
+        rows = [(reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row])]
+    header = [name.lower() for name in rows.pop(0)[1]] if rows else []
+    if not rows or not {"text", "category"} <= set(header):
+        raise SystemExit(f"{path}: expected the header text,category and then rows, but it begins {header}")
+    wanted = [header.index("text"), header.index("category")]
+    for number, row in rows:
+        if len(row) != len(header) or not all(row[column] for column in wanted):
+            raise SystemExit(f"{path}:{number}: expected values for {header}, but found {row}")
+    return np.array([row for _, row in rows])[:, wanted]
 
 
 def features(text: str) -> list[str]:

@@ -5,8 +5,10 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "learning_to_rank.py"
+read = runpy.run_path(str(EXAMPLE))["read"]
 
 
 def lines(queries, seed):
@@ -25,3 +27,26 @@ def test_it_learns_from_gzipped_and_plain_files(tmp_path, monkeypatch, capsys):
     title, figure = capsys.readouterr().out.splitlines()
     assert "5 test queries" in title
     assert 0.95 < float(figure) <= 1
+
+
+def test_it_groups_scattered_results_after_a_byte_order_mark(tmp_path):
+    (tmp_path / "train.txt").write_text("2 qid:7 1:1\n1 qid:3 136:1\n0 qid:7\n", "utf-8-sig")
+    queries = read(tmp_path / "train.txt")
+    assert queries["label"].tolist() == [[[2], [0]], [[1]]]
+    assert np.argwhere(queries["features"].data).tolist() == [[0, 0], [2, 135]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no results"),
+        ("\n1 qid:1 0:5", ":2: .*no feature 0"),
+        ("1 qid:1 137:5", "no feature 137"),
+        ("1 1:5 2:5", "KeyError.*qid"),
+        ("1 qid:1 1:0,5", "0,5"),
+    ],
+)
+def test_it_names_what_it_cannot_read(tmp_path, text, message):
+    (tmp_path / "train.txt").write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        read(tmp_path / "train.txt")

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-main = runpy.run_path(str(Path(__file__).parent.parent / "examples/similar_questions.py"))["main"]
+example = runpy.run_path(str(Path(__file__).parent.parent / "examples/similar_questions.py"))
+main, read = example["main"], example["read"]
 INTENTS = "card", "transfer", "refund"
 
 
@@ -32,3 +33,15 @@ def test_it_names_a_missing_or_foreign_file(tmp_path):
     (tmp_path / "train.csv").write_text("text;category\nhello;greeting\n")
     with pytest.raises(SystemExit, match="header"):
         main(tmp_path, validate=False)
+
+
+def test_it_passes_over_empty_rows_and_stray_spaces(tmp_path):
+    (tmp_path / "train.csv").write_text('Category, Text \n,\ncard , "Lost, or stolen"\n  \n')
+    assert read(tmp_path, "train").tolist() == [["Lost, or stolen", "card"]]
+
+
+@pytest.mark.parametrize("row", ["Lost, or stolen,card", "Lost,", "Lost"])
+def test_it_names_a_row_with_too_many_or_too_few_values(tmp_path, row):
+    (tmp_path / "train.csv").write_text(f"text,category\n{row}\n")
+    with pytest.raises(SystemExit, match=r"train\.csv:2: .*Lost"):
+        read(tmp_path, "train")
