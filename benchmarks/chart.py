@@ -15,7 +15,7 @@ BARS = [
     ("Ranker, training step", "ranker", ""),
     ("Tagger, training step", "models", "tagger"),
     ("Transformer, training step", "models", "Transformer"),
-    ("The five founding ops", "five", ""),
+    ("Five ranking ops", "five", ""),
     ("Ops on sequences", "ragged", ""),
     ("Dense ops and optimizers", "dense", ""),
 ]

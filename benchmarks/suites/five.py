@@ -1,4 +1,4 @@
-"""The five founding ops in float32, forward plus backward, fetching the output and the gradients.
+"""Five ranking ops in float32, forward plus backward, fetching the output and the gradients.
 
 Small is 48 rows; medium and large are 2 MB and 60 MB of input. Rows are 128 wide where they have a width.
 """
