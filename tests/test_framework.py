@@ -1,9 +1,11 @@
 """Programs, scopes, backward and the executor."""
 
+import contextlib
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from support import ragged, ranker, ranker_batch, run_python, value_and_grads
+from support import ragged, ranker, ranker_batch, run_python, throwaway_op, value_and_grads
 
 import miniflow as mf
 from miniflow import layers as L
@@ -231,3 +233,45 @@ def test_gradient_of_a_list_slots_gradient_is_refused():
         first = mf.gradients([joined * joined], [x])
         with pytest.raises(mf.MiniflowError, match="gradients of gradients"):
             mf.gradients(first, [x])
+
+
+def test_sparse_gradient_that_is_a_view_of_its_parameter(device):
+    with mf.Program() as program:
+        table = mf.parameter("table", [2, 1], init=[[1], [10]])
+        picked = L.lookup_table(table, mf.data("ids", [2], "int64"))
+        mf.optimizer.SGD(1).apply_gradients([(table, *mf.gradients([picked], [table], [table]))])
+    executor = mf.Executor(device)
+    executor.run(program, {"ids": [1, 0]})
+    assert executor.scope["table"].tolist() == [[-9], [9]]
+
+
+def test_only_training_runs_commit():
+    with mf.Program() as program:
+        loss = L.mean(mf.parameter("weight", [1]))
+        mf.optimizer.SGD(1).minimize(loss)
+    executor, test = mf.Executor(), program.clone(for_test=True)
+    for each in (program, test):
+        executor.run(each, {}, [loss])
+    with test:
+        mf.optimizer.SGD(1).minimize(loss)
+    with pytest.raises(mf.MiniflowError, match="for inference changes no state, but has sgd"):
+        executor.run(test)
+    assert executor.scope.commits == 1
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        (lambda ctx: np.negative(ctx.input("X").data, out=ctx.optional("Out").data), None),
+        (lambda ctx: -ctx.input("X").data, "returned its result"),
+        (lambda ctx: ctx.input("X").data, "returned its result"),
+        (lambda ctx: ctx.input("X").data.fill(0), "read-only"),
+    ],
+)
+def test_plain_kernel_must_write_its_outputs_and_only_those(kernel, message):
+    x = np.ones(2, "float32")
+    with throwaway_op(None) as op:
+        mf.kernel(op, "cpu", "float32", replace=True)(kernel)
+        with pytest.raises(mf.MiniflowError, match=message) if message else contextlib.nullcontext():
+            assert mf.evaluate(op, x).tolist() == [-1, -1]
+    assert x.tolist() == [1, 1] and x.flags.writeable

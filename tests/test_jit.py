@@ -57,6 +57,16 @@ def test_integers_behave_as_in_python(device):
     assert by_element(integer_maths, np.array(numbers), device=device).tolist() == expected
 
 
+@jit.per_element
+def defaults(x, fallback):
+    return (x or fallback or 5.0) + (x and 10) + (x > 1 and x)
+
+
+def test_and_and_or_give_an_operand(device):
+    x = np.array([0.0, 0.5, 3.0])
+    assert by_element(defaults, x, None, device=device).tolist() == [defaults.function(n, None) for n in x]
+
+
 @jit.per_sequence
 def smooth(x: In, out: Out):
     for i in lanes(len(x)):

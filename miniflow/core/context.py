@@ -7,6 +7,7 @@ from miniflow.core.device import Device
 from miniflow.core.errors import NotFoundError, not_found
 from miniflow.core.program import Operation
 from miniflow.core.tensor import LoDTensor
+from miniflow.core.variable import grad_var_name
 
 T = TypeVar("T")
 
@@ -56,6 +57,15 @@ class Context(Generic[T]):
     def has_output(self, slot: str) -> bool:
         return slot in self._outputs
 
+    def optional(self, slot: str) -> Any:
+        """An input or output, or None if the operation lacks it."""
+        held = self._inputs.get(slot) or self._outputs.get(slot)
+        return held[0] if held else None
+
+    def grad(self, slot: str) -> Any:
+        """In a grad kernel: a slot's gradient, or None if it is not wanted. Launches skip None outputs."""
+        return self.optional(grad_var_name(slot))
+
     def attr(self, name: str) -> Any:
         if name not in self.operation.attrs:
             raise not_found("attribute", name, self.operation.attrs)
@@ -73,4 +83,4 @@ class Context(Generic[T]):
 
 
 class ExecutionContext(Context[LoDTensor]):
-    """Inputs and outputs are contiguous. Outputs arrive allocated, with undefined contents."""
+    """Tensors are contiguous. Inputs are read-only, and outputs arrive with undefined contents."""

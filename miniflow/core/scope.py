@@ -21,6 +21,7 @@ class Scope(MutableMapping[str, LoDTensor]):
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held for the whole of a run
         self.version = 0  # counts replaced arrays, so that plans know when to look them up again
+        self.commits = 0  # counts the runs that changed state in place
         self._arrays: dict[str, Array] = {}
         self._bound: set[str] = set()  # names whose shape and dtype a program has settled
 

@@ -16,8 +16,7 @@ from miniflow.core.dtypes import FLOATS
 from miniflow.core.grad import GradOp
 from miniflow.core.op import Op
 from miniflow.core.program import Operation
-from miniflow.core.variable import grad_var_name
-from miniflow.jit.launching import Recorder, check_ids
+from miniflow.jit.launching import Recorder, check_ids, copy
 from miniflow.jit.steps import Tensor
 
 
@@ -47,15 +46,6 @@ class Context(context.Context[Tensor]):
         self.check_bounds = check_bounds  # for a kernel that compiles bodies by itself
         self._recorder = recorder
         self._sparse = sparse  # by storage
-
-    def optional(self, slot: str) -> Any:
-        """An input or output, or None if the operation lacks it."""
-        held = self._inputs.get(slot) or self._outputs.get(slot)
-        return held[0] if held else None
-
-    def grad(self, slot: str) -> Any:
-        """In a grad kernel: a slot's gradient, or None if it is not wanted. Launches skip None outputs."""
-        return self.optional(grad_var_name(slot))
 
     def temporary(self, dims: Iterable[Dim | int], dtype: str) -> Tensor:
         return Tensor.new(dims, dtype)
@@ -92,6 +82,8 @@ class Context(context.Context[Tensor]):
 
     def sparse_rows(self, ids: Tensor, values: Tensor, height: Dim) -> SparseRows:
         """A matrix of values as rows of a table, with their ids checked against its height."""
+        if values.storage.kind == "state":  # an update of that state would overwrite rows yet to be read
+            copy(values, out=(values := Tensor.new(values.dims, values.dtype)))
         checked = Tensor.new([values.rows], "int64")
         check_ids(ids.reshape(values.rows), height, checked)
         return SparseRows(((checked, values),))

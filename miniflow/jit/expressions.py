@@ -128,12 +128,9 @@ class ExpressionTranslator:
                 tests = map(self.binary, ops, values, values[1:])
                 return functools.reduce(functools.partial(self.binary, ast.BitAnd()), tests)
             case ast.BoolOp(op, [first, *rest]):
-                later = rest[0] if len(rest) == 1 else ast.BoolOp(op, rest)
-                known = ast.Constant(isinstance(op, ast.Or))
-                truth = self.choose(first, *((known, later) if known.value else (later, known)))
-                return cast(truth, BOOL) if isinstance(truth, Expr) else bool(truth)
+                return self.either(op, self.value(first), rest[0] if len(rest) == 1 else ast.BoolOp(op, rest))
             case ast.IfExp(test, then, otherwise):
-                return self.choose(test, then, otherwise)
+                return self.choose(self.value(test), then, otherwise)
             case ast.Call(func, args, keywords):
                 kwargs = {str(keyword.arg): self.value(keyword.value) for keyword in keywords}
                 return self.call(
@@ -200,9 +197,14 @@ class ExpressionTranslator:
         below = apply("and", apply("ne", rest, 0), signs_differ)  # Python rounds down
         return apply("div", left, right) - below if name == "floordiv" else rest + select(below, right, 0)
 
-    def choose(self, test: ast.expr, then: ast.expr, otherwise: ast.expr) -> Any:
+    def either(self, op: ast.boolop, first: Any, later: ast.expr) -> Any:
+        """`first or later`, or the same with `and`. As in Python, the result is one of the two."""
+        is_or = isinstance(op, ast.Or)
+        kept = ast.Constant(is_or if isinstance(first, Expr) and first.dtype == BOOL else first)
+        return self.choose(first, kept, later) if is_or else self.choose(first, later, kept)
+
+    def choose(self, condition: Any, then: ast.expr, otherwise: ast.expr) -> Any:
         """A conditional expression. The branch not taken reads no memory."""
-        condition = self.value(test)
         if not isinstance(condition, Expr):
             return self.value(then if condition else otherwise)
         statement = tree.If(cast(condition, BOOL), [])

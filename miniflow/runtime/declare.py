@@ -18,6 +18,7 @@ from miniflow.runtime.frame import Frame, WithLoD
 from miniflow.runtime.sizes import Sizes
 
 Tensors = dict[str, list[Tensor]]
+_WRITE_INTO = "write into each output, as `ctx.output(slot).data[...] = x`"
 
 
 def kernel_dtype(operation: Operation) -> str:
@@ -57,6 +58,8 @@ class Declaration:
         self._updated: dict[Variable, Tensor] = {}  # each parameter's latest value that was computed aside
 
         updates = [v for op in program.operations if op.updates_state for v in flatten(op.outputs)]
+        if updates and program.for_test:
+            raise InvalidError(f"a program for inference changes no state, but has {updates[0].producer}")
         operations, self._reached = program.needed(fetches + updates)
         self._in_place = self._updating_in_place(operations, fetches)
         for operation in operations:
@@ -185,7 +188,7 @@ class Declaration:
         for slot, held in wanted.items():
             self.tensors.update(zip(held, outputs[slot], strict=True))
 
-    def _opaque(self, kernel: Kernel, operation: Operation, inputs: Tensors, outputs: Tensors) -> Call:
+    def _opaque(self, kernel: Any, operation: Operation, inputs: Tensors, outputs: Tensors) -> Call:
         """A kernel that is plain Python. Its context is built once, and filled for each run."""
         given: dict[str, list[LoDTensor]] = {slot: [] for slot in inputs}
         made: dict[str, list[LoDTensor]] = {slot: [] for slot in outputs}
@@ -205,15 +208,16 @@ class Declaration:
             try:
                 for place, tensor in zip(places, tensors, strict=True):
                     place.append(tensor)
-                kernel(ctx)
+                returned = kernel(ctx)
             finally:
                 for place in places:
                     place.clear()
-            for tensor, array in zip(tensors, arrays, strict=True):
-                if tensor.data is not array:
-                    raise InvalidError(
-                        "the kernel replaced a tensor's array; write into it, as `out.data[...] = x`"
-                    )
+            if any(tensor.data is not array for tensor, array in zip(tensors, arrays, strict=True)):
+                raise InvalidError(f"the kernel replaced a tensor's array; {_WRITE_INTO}")
+            # A lambda may pass on what `np.add(x, y, out=out)` returns.
+            outputs = (*tensors[len(read) :], *arrays[len(read) :])
+            if returned is not None and not any(returned is output for output in outputs):
+                raise InvalidError(f"the kernel returned its result; {_WRITE_INTO}")
 
-        arguments = tuple(map(WithLoD, read + written))
+        arguments = (*(WithLoD(t, True) for t in read), *(WithLoD(t, False) for t in written))
         return Call(run, arguments, [t.storage for t in read], [t.storage for t in written], operation)

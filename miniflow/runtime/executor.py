@@ -81,7 +81,8 @@ class Executor:
     def _plan(self, program: Program, fetch_list: Sequence[Variable | str]) -> Plan:
         if not isinstance(program, Program):
             raise WrongTypeError(f"expected a Program to run, but got a {type(program).__name__}")
-        plan = self._make(program, [*map(program.var, fetch_list)], self.device, *self._options)
+        fetches = [*map(program.var, fetch_list)]
+        plan = self._make(program, fetches, self.device, *self._options, protect_inputs=True)
         self._plans[program, *fetch_list] = plan
         if len(self._plans) > MAX_PLANS:
             del self._plans[next(iter(self._plans))]

@@ -24,6 +24,7 @@ class WithLoD:
     """An argument of a call that should arrive as a LoDTensor."""
 
     tensor: Tensor
+    is_input: bool
 
 
 class Frame:

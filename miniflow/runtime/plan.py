@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping
 from itertools import groupby
 from typing import Any
 
+import numpy as np
+
 from miniflow.core.device import Device
 from miniflow.core.errors import MiniflowError, NotFoundError, OutOfRangeError, blamed, not_found
 from miniflow.core.program import Operation, Program
@@ -13,10 +15,10 @@ from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import Variable
 from miniflow.jit.backend import Bound, backend_of
-from miniflow.jit.steps import Call, Group, Storage, dims_of
+from miniflow.jit.steps import Call, Group, Storage, commits, dims_of
 from miniflow.runtime.declare import Declaration
 from miniflow.runtime.feeds import Feed
-from miniflow.runtime.frame import Frame
+from miniflow.runtime.frame import Frame, WithLoD
 from miniflow.runtime.memory import plan_memory
 from miniflow.runtime.nan_check import NanChecked
 from miniflow.runtime.schedule import schedule
@@ -41,7 +43,9 @@ class Plan:
         fuse: bool,
         check_bounds: bool,
         check_nan: bool = False,
+        protect_inputs: bool = False,  # from plain kernels; `check_op` lets them write, to say where they did
     ) -> None:
+        self.protect_inputs = protect_inputs and device.xp is np
         self.program, self.program_version, self.registry_version = program, program.version, registry.version
         self.frame = frame = Frame(device)
         self.backend = backend_of(device)
@@ -71,6 +75,7 @@ class Plan:
         self.feeds = [Feed(v, declaration.tensor(v).storage, frame) for v in program.feeds if v in fed]
         self.feed_names = {variable.name for variable in program.feeds}
         self.state = [storage for storage in lifetimes if storage.kind == "state"]
+        self.commits = any(map(commits, declaration.steps))
         self.results = [(frame.getter(result), result.rows.levels) for result in declaration.results]
         self.borrowed = [feed.storage for feed in self.feeds] + [
             result.storage for result in declaration.results
@@ -111,8 +116,20 @@ class Plan:
         bound = Bound(group, kernel, self.frame.slot(lowering.chunks), [*map(self.frame.slot, sources)])
         return bound, [source for source in sources if isinstance(source, Storage)]
 
+    def _getter(self, argument: Any) -> Callable[[], Any]:
+        get = self.frame.getter(argument)
+
+        def read_only() -> LoDTensor:
+            tensor = get()
+            view = tensor.data.view()
+            view.setflags(write=False)
+            return LoDTensor.trusted(view, tensor.lod)
+
+        protected = self.protect_inputs and isinstance(argument, WithLoD) and argument.is_input
+        return read_only if protected else get
+
     def _caller(self, call: Call) -> Callable[[], None]:
-        function, getters = call.function, [*map(self.frame.getter, call.arguments)]
+        function, getters = call.function, [*map(self._getter, call.arguments)]
 
         def run() -> None:
             try:
@@ -136,6 +153,8 @@ class Plan:
                 if words[0]:
                     operation, message = self.failures[words[0]]
                     raise OutOfRangeError(message.format(words[1], words[2])).at(operation)
+            if self.commits:
+                scope.commits += 1
             wrap, offsets = LoDTensor.trusted, frame.offsets.__getitem__
             return [
                 wrap(get(), tuple(map(offsets, levels)) if levels else ()) for get, levels in self.results
