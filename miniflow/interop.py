@@ -109,6 +109,10 @@ class _Graph:
                     "wrap program.clone(for_test=True), or feed the seed"
                 )
 
+    def state(self) -> object:
+        """Differs once the parameters may have changed."""
+        return self.program.parameters and self.scope.changes
+
     def _differentiate(
         self, wrt: tuple[Variable, ...], targets: tuple[Variable, ...]
     ) -> tuple[Program, list[Variable], list[Variable]]:
@@ -144,7 +148,7 @@ def _autograd_function() -> Any:
                 graph.program, dict(zip(graph.inputs, rows, strict=True)), lods, graph.outputs
             )
             made += [result.lod for result in results]
-            ctx.graph, ctx.lods = graph, lods
+            ctx.graph, ctx.lods, ctx.state = graph, lods, graph.state()
             ctx.save_for_backward(*rows)
             ctx.set_materialize_grads(False)
             return tuple(pytorch.to_torch(result.data, ()) for result in results)
@@ -153,6 +157,8 @@ def _autograd_function() -> Any:
         @torch.autograd.function.once_differentiable
         def backward(ctx: Any, *incoming: Any) -> Any:
             graph: _Graph = ctx.graph
+            if graph.state() != ctx.state:
+                raise InvalidError("the scope changed between forward and backward, which reads it again")
             feed = dict(zip(graph.inputs, ctx.saved_tensors, strict=True))
             wanted = zip(graph.inputs, ctx.needs_input_grad[3:], strict=True)
             wrt = tuple(variable for variable, needed in wanted if needed and variable in graph.program)

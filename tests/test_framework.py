@@ -256,7 +256,7 @@ def test_only_training_runs_commit():
         mf.optimizer.SGD(1).minimize(loss)
     with pytest.raises(mf.MiniflowError, match="for inference changes no state, but has sgd"):
         executor.run(test)
-    assert executor.scope.commits == 1
+    assert executor.scope.changes == 1
 
 
 @pytest.mark.parametrize(

@@ -175,6 +175,10 @@ def test_parameters_come_from_the_scope_and_are_not_trained():
     given = torch.ones(2, dtype=torch.float64, requires_grad=True)
     torch_function(test, x, out, scope)(given).sum().backward()
     assert (given.grad.tolist(), float(scope["w"]), len(test.operations)) == ([3, 3], 3, count)
+    total = torch_function(test, x, out, scope)(given).sum()
+    scope["w"] = 5
+    with pytest.raises(mf.MiniflowError, match="changed between forward and backward"):
+        total.backward()
 
 
 def test_misuse_of_torch_function():

@@ -21,7 +21,7 @@ class Scope(MutableMapping[str, LoDTensor]):
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held for the whole of a run
         self.version = 0  # counts replaced arrays, so that plans know when to look them up again
-        self.commits = 0  # counts the runs that changed state in place
+        self.changes = 0  # counts assignments, and the runs that wrote state
         self._arrays: dict[str, Array] = {}
         self._bound: set[str] = set()  # names whose shape and dtype a program has settled
 
@@ -38,6 +38,7 @@ class Scope(MutableMapping[str, LoDTensor]):
             array = _fitted(name, value, old)
             self._arrays[name] = CPU.copy(array) if isinstance(array, np.ndarray) else array.copy()
             self.version += 1
+            self.changes += 1
 
     def __delitem__(self, name: str | Variable) -> None:
         with self.lock:
@@ -45,6 +46,7 @@ class Scope(MutableMapping[str, LoDTensor]):
             del self._arrays[name]
             self._bound.discard(name)
             self.version += 1
+            self.changes += 1
 
     def __contains__(self, name: object) -> bool:
         return (name.name if isinstance(name, Variable) else name) in self._arrays

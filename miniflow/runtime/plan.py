@@ -154,7 +154,7 @@ class Plan:
                     operation, message = self.failures[words[0]]
                     raise OutOfRangeError(message.format(words[1], words[2])).at(operation)
             if self.commits:
-                scope.commits += 1
+                scope.changes += 1
             wrap, offsets = LoDTensor.trusted, frame.offsets.__getitem__
             return [
                 wrap(get(), tuple(map(offsets, levels)) if levels else ()) for get, levels in self.results
