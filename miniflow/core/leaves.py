@@ -1,6 +1,5 @@
 """The variables that no op makes: fed data and parameters."""
 
-import math
 import re
 import secrets
 from collections.abc import Sequence
@@ -17,10 +16,7 @@ from miniflow.core.inference import user_line
 from miniflow.core.initializer import Constant, Xavier
 from miniflow.core.program import current_program
 from miniflow.core.tensor import unpacked
-from miniflow.core.variable import Initializer, Parameter, Variable
-
-MAX_RANK = 32
-MAX_ELEMENTS = 2**56
+from miniflow.core.variable import MAX_RANK, Initializer, Parameter, Variable, check_limits
 
 
 def _checked_shape(name: str | None, shape: Sequence[int], lowest: int) -> tuple[int, ...]:
@@ -30,10 +26,7 @@ def _checked_shape(name: str | None, shape: Sequence[int], lowest: int) -> tuple
         sizes = "sizes, with -1 for any size" if lowest < 0 else "fixed sizes"
         raise InvalidError(f"the shape of {name!r} must be a list of {sizes}, but is {shape!r}")
     sizes_given = tuple(map(int, shape))
-    if len(shape) > MAX_RANK or math.prod(max(n, 1) for n in sizes_given) > MAX_ELEMENTS:
-        raise InvalidError(
-            f"a tensor has at most {MAX_RANK} axes and 2**56 elements, but {name!r} is {shape}"
-        )
+    check_limits(repr(name), sizes_given)
     return sizes_given
 
 

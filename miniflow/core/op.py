@@ -17,7 +17,7 @@ from miniflow.core.grad import GradMaker, GradOp
 from miniflow.core.inference import Inference
 from miniflow.core.program import Operation, Slots, current_program, flatten
 from miniflow.core.registry import registry
-from miniflow.core.variable import Variable
+from miniflow.core.variable import Variable, check_limits
 
 P = ParamSpec("P")
 R = TypeVar("R", bound=Variable | tuple[Variable, ...])
@@ -144,6 +144,8 @@ class Op(Generic[P, R]):
             raise InvalidError("the body must return a new variable for each output, such as `x.like()`")
         if any((dim.size or 0) < 0 for output in returned for dim in output.dims):
             raise InvalidError("an output's size cannot be negative; take sizes from `x.dims`, not `x.shape`")
+        for slot, output in zip(self.outputs, returned, strict=True):
+            check_limits(slot, output.shape)
         return dict(zip(self.outputs, returned, strict=True))
 
     def __repr__(self) -> str:

@@ -58,6 +58,12 @@ class LoDTensor:
         """Build from lists or arrays nested `lod_level` deep, around the rows."""
         if not isinstance(lod_level, int) or lod_level < 1:
             raise InvalidError(f"lod_level must be a whole number from 1 up, but is {lod_level!r}")
+        try:
+            is_real = dtype is None or np.dtype(dtype).kind in "biuf"
+        except TypeError:
+            is_real = False
+        if not is_real:
+            raise WrongTypeError(f"dtype must be a type of real numbers, but is {dtype!r}")
         lod = []
         try:
             sequences = list(nested)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -16,6 +17,15 @@ if TYPE_CHECKING:
     from miniflow.core.program import Operation, Program
 
 Initializer = Callable[[tuple[int, ...], np.random.Generator], Any]
+
+MAX_RANK = 32
+MAX_ELEMENTS = 2**56
+
+
+def check_limits(what: str, shape: tuple[int, ...]) -> None:
+    if len(shape) > MAX_RANK or math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+        limits = f"a tensor has at most {MAX_RANK} axes and 2**56 elements"
+        raise InvalidError(f"{limits}, but {what} is {list(shape)}")
 
 
 def grad_var_name(name: str) -> str:

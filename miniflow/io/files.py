@@ -1,5 +1,6 @@
 """One safetensors file for a program and its state."""
 
+import json
 import os
 import zlib
 from pathlib import Path
@@ -68,11 +69,17 @@ def _json(program: Program, parameters: list[Parameter], tensors: dict[str, np.n
     checksums = {name: zlib.crc32(array.data) for name, array in tensors.items()}
     record = FileRecord(version=VERSION, program=describe(program, parameters), checksums=checksums)
     try:
+        record.program_checksum = _program_checksum(record.model_dump_json(exclude_defaults=True))
         text = record.model_dump_json(exclude_defaults=True)
     except ValueError as error:
         raise InvalidError(f"a name is not valid text: {error}") from None
     check_copy(program, _parsed(text)[1])
     return text
+
+
+def _program_checksum(text: str) -> int:
+    """The CRC-32 of a record's program, however its JSON is spaced or ordered."""
+    return zlib.crc32(json.dumps(json.loads(text)["program"], sort_keys=True).encode())
 
 
 def load(path: str | os.PathLike[str]) -> tuple[Program, Scope]:
@@ -87,7 +94,10 @@ def load(path: str | os.PathLike[str]) -> tuple[Program, Scope]:
             if text is None:
                 raise InvalidError("it is a safetensors file, but not miniflow's: it holds no program")
             record, program = _parsed(text)
-            return program, _scope(file, record, program)
+            scope = _scope(file, record, program)
+            if record.program_checksum not in (None, _program_checksum(text)):
+                raise InvalidError("its program is damaged or was edited: `program_checksum` does not match")
+            return program, scope
     except MiniflowError as error:
         raise type(error)(f"cannot load {source}: {error}") from error.__cause__
     except SafetensorError as error:

@@ -75,6 +75,7 @@ class FileRecord(Record):
     version: int
     program: ProgramRecord
     checksums: dict[str, int] = {}  # the CRC-32 of each tensor's bytes
+    program_checksum: int | None = None
 
 
 def describe(program: Program, parameters: list[Parameter]) -> ProgramRecord:

@@ -33,7 +33,10 @@ def shrinkage(norm: float, clip_norm: float) -> float:
 @jit.kernel(ops.clip_by_global_norm)
 def clip_by_global_norm(ctx: jit.Context) -> None:
     x, out = ctx.input("X"), ctx.output("Out")
-    shrinkage(ctx.input("Norm").reshape(), ctx.attr("clip_norm"), out=(factor := ctx.temporary([], x.dtype)))
+    norm = ctx.input("Norm").reshape()
+    if (norm.dtype, x.dtype) == ("float32", "float64"):
+        copy(norm, out=(norm := ctx.temporary([], "float64")))
+    shrinkage(norm, ctx.attr("clip_norm"), out=(factor := ctx.temporary([], x.dtype)))
     if rows := ctx.sparse(x):
         ctx.set_sparse(out, scaled_rows(ctx, rows, factor))
     else:

@@ -32,7 +32,7 @@ def copy_from(x: View, first: int, fill: Any, out: View) -> None:
 def shift_row(x: Siblings, shifts: SeqIn, fill: Shared, out: Out) -> None:
     source = position() if shifts is None else position() + shifts[0]
     if fill is None or fill.size == 1 or 0 <= source < len(x):
-        copy_from(x, source * x.width, 0 if fill is None else fill[0], out)
+        copy_from(x, source * x.width, 0 if fill is None or fill.size != 1 else fill[0], out)
     else:
         copy_from(fill, 0, 0, out)
 

@@ -12,12 +12,12 @@ from miniflow.core.errors import InvalidError
 from miniflow.core.grad import GradContext, Grads
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import DType, Frozen, same_dtype, same_shape, twin
+from miniflow.ops.checks import DType, Frozen, Int64, same_dtype, same_shape, twin
 
 
 @op
 def fill_constant(
-    shape: Annotated[Sequence[NonNegativeInt], Frozen], value: int | float, dtype: DType = "float32"
+    shape: Annotated[Sequence[NonNegativeInt], Frozen], value: Int64 | float, dtype: DType = "float32"
 ) -> Variable:
     """A tensor of one value."""
     as_array(float(value) if dtype in FLOATS else value, dtype)
@@ -25,7 +25,7 @@ def fill_constant(
 
 
 @op(no_grad=True)
-def fill_like(x: Variable, value: int | float) -> Variable:
+def fill_like(x: Variable, value: Int64 | float) -> Variable:
     """A tensor of one value, with X's shape, LoD and dtype."""
     as_array(float(value) if x.dtype in FLOATS else value, x.dtype)
     return x.like()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from miniflow.core.dims import ONE, Dim, agree
 from miniflow.core.dtypes import FLOATS, INTS, dtype_name
@@ -12,6 +12,7 @@ from miniflow.core.grad import GradContext, Grads
 from miniflow.core.variable import Variable
 
 Frozen = AfterValidator(tuple)  # for a list attribute
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Ints = Annotated[Sequence[int], Frozen]
 DType = Annotated[str, BeforeValidator(dtype_name)]
 

@@ -13,7 +13,9 @@ from miniflow.ops.checks import column, integers, rank, same_dtype, twin
 
 
 @op
-def lookup_table(w: Variable, ids: Variable, padding_idx: Annotated[int, Field(ge=-1)] = -1) -> Variable:
+def lookup_table(
+    w: Variable, ids: Variable, padding_idx: Annotated[int, Field(ge=-1, lt=2**63)] = -1
+) -> Variable:
     """The rows of W at Ids, with shape `Ids.shape + [D]`. W's gradient is sparse.
 
     The id `padding_idx` reads zeros, and its row gets no gradient.

@@ -11,9 +11,7 @@ from miniflow.core.grad import GradContext, Grads
 from miniflow.core.inference import side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import axis_of, integers, same_dtype, same_shape, twin
-
-LabelValue = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+from miniflow.ops.checks import Int64, axis_of, integers, same_dtype, same_shape, twin
 
 
 @op
@@ -48,7 +46,7 @@ margin_rank_loss.grad_maker(twin("Label", "X1", "X2", "Activated"))
 
 @op
 def sigmoid_cross_entropy_with_logits(
-    x: Variable, label: Variable, ignore_index: LabelValue = -100, normalize: bool = False
+    x: Variable, label: Variable, ignore_index: Int64 = -100, normalize: bool = False
 ) -> Variable:
     """`log(1 + exp(X)) - X * Label` for each element, and 0 where Label is `ignore_index`.
 
@@ -66,7 +64,7 @@ def softmax_with_cross_entropy(
     logits: Variable,
     label: Variable,
     soft_label: bool = False,
-    ignore_index: LabelValue = -100,
+    ignore_index: Int64 = -100,
     axis: int = -1,
 ) -> Variable:
     """`-log(softmax(Logits))` at each label. Also outputs Softmax, through which no gradient flows.

@@ -53,8 +53,8 @@ def _sliced(starts: np.ndarray, counts: np.ndarray, offsets: Offsets) -> Offsets
 @op(no_grad=["Offset", "Length"])
 def sequence_slice(x: Variable, offset: Variable, length: Variable) -> Variable:
     """`Length[i]` rows of sequence i, from its row `Offset[i]` on. Both have shape [B] or [B, 1]."""
-    sequences = one_each(x.rows.parent, offset, length)
-    return x.like(rows=Dim.computed(_sliced, offset, length, x.rows.offsets, parent=sequences))
+    one_each(x.rows.parent, offset, length)
+    return x.like(rows=Dim.computed(_sliced, offset, length, x.rows.offsets, parent=x.rows.parent))
 
 
 sequence_slice.grad_maker(twin("Offset"))

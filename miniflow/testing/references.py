@@ -39,9 +39,9 @@ class Value(np.ndarray):
     def sequences(self) -> list[np.ndarray]:
         return [self.data[start:stop] for start, stop in pairwise(self.lod[-1])]
 
-    def like(self, rows: ArrayLike) -> LoDTensor:
-        """A result that must have this input's LoD."""
-        return LoDTensor(np.asarray(rows), self.lod)
+    def like(self, rows: ArrayLike, *others: "Value") -> LoDTensor:
+        """A result that must have this input's LoD or, if it is dense, the first that `others` have."""
+        return LoDTensor(np.asarray(rows), next((value.lod for value in (self, *others) if value.lod), ()))
 
     def map(self, function: Callable[..., ArrayLike], *others: Any) -> LoDTensor:
         """The sequences `function(sequence, *items)`, where each of `others` has an item per sequence."""

@@ -12,7 +12,11 @@ from miniflow.testing import Sample, Value, floats, ragged, reference
     Sample(floats(7, 3), "float32").only(INTS),  # its rounding would swamp a finite difference
 )
 def cast(x: Value, dtype: str) -> object:
-    return x.like(x.astype(dtype))
+    if dtype not in INTS:
+        return x.like(x.astype(dtype))
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    limited = [int(min(max(value, low), high)) for value in np.nan_to_num(x.data).ravel().tolist()]
+    return x.like(np.array(limited, dtype).reshape(x.shape))
 
 
 @reference("stop_gradient", Sample(ragged(floats(7, 3))))
@@ -22,7 +26,7 @@ def stop_gradient(x: Value) -> object:
 
 @reference("transpose", Sample(ragged(floats(7, 2, 3)), [0, 2, 1]), Sample(floats(4, 2, 3), [-1, 1, 0]))
 def transpose(x: Value, perm: tuple[int, ...]) -> object:
-    return x.data.transpose(perm) if perm[0] else x.like(x.data.transpose(perm))
+    return x.data.transpose(perm) if perm and perm[0] % x.ndim else x.like(x.data.transpose(perm))
 
 
 @reference(
@@ -34,4 +38,4 @@ def slice(input: Value, axes: tuple[int, ...], starts: tuple[int, ...], ends: tu
     parts = [builtins.slice(None)] * input.ndim
     for axis, start, end in zip(axes, starts, ends, strict=True):
         parts[axis] = np.s_[start:end]
-    return input.data[*parts] if 0 in axes else input.like(input.data[*parts])
+    return input.data[*parts] if {0, -input.ndim} & {*axes} else input.like(input.data[*parts])

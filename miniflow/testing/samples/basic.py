@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 
 from miniflow.testing import Sample, Value, floats, ragged, reference
@@ -30,4 +32,8 @@ def mean(x: Value) -> object:
 
 @reference("reshape", Sample(ragged(floats(7, 6)), [-1, 2, 3]), Sample(floats(4, 6), [0, 3, -1]))
 def reshape(x: Value, shape: tuple[int, ...]) -> object:
-    return x.data.reshape([x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)])
+    sizes = [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
+    if -1 in sizes and 0 in sizes:  # NumPy cannot divide by the empty axes, so they cancel
+        kept = [size for axis, size in enumerate(x.shape) if size or shape[axis : axis + 1] != (0,)]
+        sizes[sizes.index(-1)] = math.prod(kept) // math.prod(size for size in sizes if size > 0)
+    return x.data.reshape(sizes)

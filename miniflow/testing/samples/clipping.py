@@ -15,4 +15,4 @@ def squared_l2_norm(x: Value) -> object:
 
 @reference("clip_by_global_norm", Sample(floats(4, 3), [8.0], 2), Sample(floats(4, 3), [0.5], 2))
 def clip_by_global_norm(x: Value, norm: Value, clip_norm: float) -> object:
-    return x * min(1, clip_norm / norm.item())
+    return x * np.minimum(1, clip_norm / np.float64(norm.item()))

@@ -9,7 +9,8 @@ PAIRS = [
 
 
 def _with_lod(x: Value, y: Value, result: np.ndarray) -> object:
-    return next((v.like(result) for v in (x, y) if v.lod and v.ndim == result.ndim), result)
+    ragged_inputs = (v for v in (x, y) if v.lod and (v.ndim, len(v)) == (result.ndim, len(result)))
+    return next((v.like(result) for v in ragged_inputs), result)
 
 
 @reference("elementwise_add", *PAIRS)

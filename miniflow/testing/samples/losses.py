@@ -15,7 +15,7 @@ def rank_loss(label: Value, left: Value, right: Value) -> object:
 @reference("margin_rank_loss", Sample(np.sign(floats(7, 1)), ragged(floats(7, 1)), floats(7, 1), 0.3))
 def margin_rank_loss(label: Value, x1: Value, x2: Value, margin: float) -> object:
     loss = np.maximum(0, margin - label * (x1 - x2))
-    return {"Out": x1.like(loss), "Activated": x1.like(np.sign(loss))}
+    return {"Out": x1.like(loss, x2, label), "Activated": x1.like(np.sign(loss), x2, label)}
 
 
 @reference(
@@ -26,7 +26,7 @@ def margin_rank_loss(label: Value, x1: Value, x2: Value, margin: float) -> objec
 def sigmoid_cross_entropy_with_logits(x: Value, label: Value, ignore_index: int, normalize: bool) -> object:
     counted = label.data != ignore_index
     loss = np.where(counted, np.logaddexp(0, x) - x * label, 0)
-    return x.like(loss / max(counted.sum(), 1) if normalize else loss)
+    return x.like(loss / max(counted.sum(), 1) if normalize else loss, label)
 
 
 @reference(
@@ -45,4 +45,5 @@ def softmax_with_cross_entropy(
         chosen = label.data if label.ndim == logits.ndim else np.expand_dims(label.data, axis)
         picked = np.take_along_axis(logs, np.where(chosen == ignore_index, 0, chosen), axis)
         loss = np.where(chosen == ignore_index, 0, -picked).reshape(label.shape)
-    return {"Loss": logits.like(loss), "Softmax": logits.like(np.exp(logs))}
+    along_rows = axis % logits.ndim == 0
+    return {"Loss": loss if along_rows else logits.like(loss, label), "Softmax": logits.like(np.exp(logs))}
