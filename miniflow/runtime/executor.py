@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from miniflow.core.device import find_device
@@ -45,7 +46,8 @@ class Executor:
         self.scope = Scope() if scope is None else scope
         self._options = library, fuse, check_bounds, check_nan
         self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._make, self._run = self.device.entering(Plan), self.device.entering(Plan.run)
+        self._make = self.device.entering(partial(Plan, protect_inputs=True))
+        self._run = self.device.entering(Plan.run)
         forking.wait_for(self)
 
     def run(
@@ -82,7 +84,7 @@ class Executor:
         if not isinstance(program, Program):
             raise WrongTypeError(f"expected a Program to run, but got a {type(program).__name__}")
         fetches = [*map(program.var, fetch_list)]
-        plan = self._make(program, fetches, self.device, *self._options, protect_inputs=True)
+        plan = self._make(program, fetches, self.device, *self._options)
         self._plans[program, *fetch_list] = plan
         if len(self._plans) > MAX_PLANS:
             del self._plans[next(iter(self._plans))]
