@@ -38,7 +38,8 @@ def sigmoid_cross_entropy_with_logits(x: Value, label: Value, ignore_index: int,
 def softmax_with_cross_entropy(
     logits: Value, label: Value, soft_label: bool, ignore_index: int, axis: int
 ) -> object:
-    logs = logits.data - np.logaddexp.reduce(logits.data, axis, keepdims=True)
+    shifted = logits.data - logits.data.max(axis, keepdims=True, initial=-np.inf)
+    logs = shifted - np.logaddexp.reduce(shifted, axis, keepdims=True)
     if soft_label:
         loss = -(label.data * logs).sum(axis, keepdims=True)
     else:

@@ -5,8 +5,9 @@ from miniflow.testing import Sample, Value, floats, ragged, reference
 
 @reference("softmax", Sample(ragged(floats(7, 5))), Sample(floats(2, 4, 3), axis=1))
 def softmax(x: Value, axis: int) -> object:
-    weights = np.exp(x.data - x.data.max(axis, keepdims=True))
-    return x.like(weights / weights.sum(axis, keepdims=True))
+    top = x.data.max(axis, keepdims=True, initial=-np.inf)
+    weights = np.exp(x.data - top)
+    return x.like(np.where(top == -np.inf, 0, weights / weights.sum(axis, keepdims=True)))
 
 
 @reference(

@@ -11,7 +11,7 @@ from miniflow.testing import NESTED, Sample, Value, floats, ints, ragged, refere
 )
 def sequence_pad(x: Value, pad_value: Value, padded_length: int) -> object:
     steps = max(x.lengths.max(initial=0), padded_length)
-    out = np.full((len(x.lengths), steps, *x.shape[1:]), pad_value.data)
+    out = np.full((len(x.lengths), steps, *x.shape[1:]), np.resize(pad_value.data, x.shape[1:]))
     out[np.arange(steps) < x.lengths[:, None]] = x
     return LoDTensor(out, x.lod[:-1]), LoDTensor(x.lengths, x.lod[:-1])
 
@@ -23,7 +23,8 @@ def sequence_pad(x: Value, pad_value: Value, padded_length: int) -> object:
 )
 def sequence_unpad(x: Value, length: Value) -> object:
     rows = x.data[np.arange(x.shape[1]) < length.reshape(-1, 1)]
-    return LoDTensor(rows if x.ndim > 2 else rows[:, None], [*x.lod, np.cumsum([0, *length.ravel()])])
+    outer = x.lod or length.lod
+    return LoDTensor(rows if x.ndim > 2 else rows[:, None], [*outer, np.cumsum([0, *length.ravel()])])
 
 
 @reference(

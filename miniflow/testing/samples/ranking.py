@@ -9,7 +9,7 @@ from miniflow.testing import NESTED, Sample, Value, floats, ints, ragged, refere
     Sample(ragged([[900.0], [901.0], [3.0], [-200.0], [0.5], [-1.0], [2.0]], NESTED)),
 )
 def sequence_log_softmax(x: Value) -> object:
-    return x.map(lambda s: s - np.logaddexp.reduce(s) if np.any(s != -np.inf) else s)
+    return x.map(lambda s: s - s.max() - np.logaddexp.reduce(s - s.max()) if np.any(s != -np.inf) else s)
 
 
 @reference(
