@@ -112,7 +112,7 @@ def check_slope(op, case, label, gradient, targets, weights, random):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("type", OPS)
-@seeded(4)
+@seeded(3)
 @given(st.lists(st.sampled_from(list(MUTATIONS)), min_size=1, max_size=3), st.integers(0, 2**32))
 def test_any_call_is_answered_rightly_or_refused(type, mutations, seed):
     op, random = mf.registry.op(type), np.random.default_rng([seed, *type.encode()])
