@@ -134,6 +134,13 @@ def test_scope_copies_in_and_out():
     assert executor.run(program, {}, [weight])[0].tolist() == [3, 4]
 
 
+def test_a_clone_follows_a_later_name():
+    with mf.Program() as program:
+        doubled = 2 * mf.data("x", [-1])
+    clone = program.clone(for_test=True)
+    assert doubled.named("doubled") is clone.var("doubled")
+
+
 def test_seed_settles_initial_values():
     def first_values(seed):
         with mf.Program(seed) as program:

@@ -124,6 +124,8 @@ class Program:
             return name
         if not isinstance(name, str):
             raise WrongTypeError(f"expected a variable or its name, but got a {type(name).__name__}")
+        if name not in self._by_name:  # it may have been renamed in a clone's original
+            self._by_name = {variable.name: variable for variable in self._variables}
         if name not in self._by_name:
             raise not_found("variable", name, self._by_name)
         return self._by_name[name]
