@@ -23,7 +23,7 @@ Inputs = tuple[Ragged, np.ndarray]  # X, and the gradient of Out
 
 
 def cases(options: Options) -> Iterator[Case]:
-    for width in (8, 32, 128, 512) if options.device == "cpu" else ():
+    for width in (7, 8, 32, 128, 512) if options.device == "cpu" else ():
         for backward in False, True:
             loops = {
                 f"{'parallel' if parallel else 'serial'}, {'product' if running else 'power'}": partial(

@@ -4,6 +4,7 @@ import struct
 from collections import deque
 from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
+from functools import partial
 from itertools import chain, pairwise
 from typing import Any, Self
 
@@ -225,6 +226,6 @@ def _packed(sequences: list[Any], offsets: Offsets, example: float) -> np.ndarra
             flat: list[Any] = []
             deque(map(flat.extend, sequences[start:stop]), 0)
             layout = struct.Struct(f"{offsets[stop] - offsets[start]}{code}")
-            numbers[offsets[start] : offsets[stop]] = np.frombuffer(layout.pack(*flat), numbers.dtype)
+            partial(layout.pack_into, numbers, 8 * offsets.item(start))(*flat)  # `f(a, *b)` would copy b
         return numbers
     return None

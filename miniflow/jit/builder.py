@@ -118,6 +118,10 @@ class Builder:
             )
         self.block.append(tree.Store(span.buffer, at, cast(value, computed_as(span.buffer.dtype))))
 
+    def copy(self, source: Span, target: Span) -> None:
+        with self.lanes(0, source.width) as j:
+            self.store(target, j, self.load(source, j))
+
     def prefetch(self, row: Span) -> None:
         """Past its first few cache lines, the hardware follows a row by itself."""
         self.block.append(tree.Prefetch(row.buffer, row.offset, min(row.width.constant or 1, 128)))

@@ -216,8 +216,22 @@ class Lowering:
             if run[0].width:
                 self.elements(run, item, start, stop)
             else:
-                arguments = [self.argument(argument, item, start, stop) for argument in run[0].arguments]
-                inline(self.b, run[0].body, arguments, item)
+                self.body(run[0], item, start, stop)
+
+    def body(self, launch: Launch, item: Item, start: Expr, stop: Expr | None) -> None:
+        """A body may update its sequence's row many times, so on the CPU it gets a local one instead."""
+        arguments = [self.argument(argument, item, start, stop) for argument in launch.arguments]
+        copies = []
+        for index, given in enumerate(
+            launch.arguments if self.backend.workers and not self.b.checked else ()
+        ):
+            is_row = isinstance(given, Operand) and given.role is language.SeqOut
+            if is_row and (local := self.symbols.local(given.tensor.width, given.storage.dtype)):
+                copies.append((local, arguments[index]))
+                arguments[index] = local
+        inline(self.b, launch.body, arguments, item)
+        for local, row in copies:
+            self.b.copy(local, row)
 
     def argument(self, argument: Any, item: Item, start: Expr, stop: Expr | None) -> Any:
         if isinstance(argument, Number):

@@ -77,7 +77,7 @@ class Sums:
             with b.when(apply("eq", first, start)):
                 self._zero(sum.row(0), sum.row(1))
             self._add(sum, sum.part)
-            self._copy(sum.row(0), sum.part)
+            self.b.copy(sum.row(0), sum.part)
         with b.when(apply("ge", first + SUM_ROWS, stop)):
             self.hand_over(sum, item[language.sequence] if sum.operand.role is SeqSum else self.id)
 
@@ -85,7 +85,7 @@ class Sums:
         """Give an item's finished sum to its row of the tensor."""
         b, target = self.b, self.symbols.whole(sum.operand.tensor).row(row)
         if sum.operand.role is SeqSum:
-            self._copy(sum.part, target)
+            self.b.copy(sum.part, target)
             return
         with b.lanes(0, target.width) as j:
             b.store(target, j, b.load(target, j) + b.load(sum.part, j))
@@ -107,10 +107,6 @@ class Sums:
         with self.b.lanes(0, spans[0].width) as j:
             for span in spans:
                 self.b.store(span, j, 0)
-
-    def _copy(self, source: Span, target: Span) -> None:
-        with self.b.lanes(0, source.width) as j:
-            self.b.store(target, j, self.b.load(source, j))
 
     def _add(self, sum: Accumulator, term: Span) -> None:
         b, total, carry = self.b, sum.row(0), sum.row(1)

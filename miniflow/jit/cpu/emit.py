@@ -231,7 +231,7 @@ class Emitter(Values):
     def lanes_loop(self, loop: tree.Lanes) -> None:
         count, lanes = loop.stop - loop.start, VECTOR_BYTES // np.dtype(loop.real).itemsize
         if count.constant is not None:
-            self.vector_loop(loop, lanes)
+            self.vector_loop(loop, count.constant if count.constant in (lanes // 4, lanes // 2) else lanes)
             return
         with self.ir.if_else(self.ir.icmp_signed("<=", self.value(count), I64(FEW_TURNS))) as branches:
             for branch, width in zip(branches, (1, lanes), strict=True):
