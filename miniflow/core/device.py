@@ -13,8 +13,9 @@ from miniflow.core.errors import DeviceError, OutOfMemoryError
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_DATA_FIELD = object.__basicsize__  # NumPy's C struct holds the data pointer right after the header
-_pointer_at = ctypes.c_int64.from_address
+# NumPy's C struct holds the data pointer right after the object's header. This views all memory as words,
+# shifted by that much, because `array.ctypes.data` would take longer than a small kernel.
+_AFTER_HEADER = memoryview((ctypes.c_char * 2**62).from_address(object.__basicsize__)).cast("B").cast("q")
 
 
 class Device:
@@ -50,7 +51,7 @@ class Device:
         return np.ndarray(shape, dtype, block)
 
     def address(self, array: Array) -> int:
-        return _pointer_at(id(array) + _DATA_FIELD).value  # `array.ctypes.data` takes five times as long
+        return _AFTER_HEADER[id(array) >> 3]
 
     def holds(self, array: Array) -> bool:
         """Whether kernels can read this array where it is."""

@@ -226,6 +226,6 @@ def _packed(sequences: list[Any], offsets: Offsets, example: float) -> np.ndarra
             flat: list[Any] = []
             deque(map(flat.extend, sequences[start:stop]), 0)
             layout = struct.Struct(f"{offsets[stop] - offsets[start]}{code}")
-            partial(layout.pack_into, numbers, 8 * offsets.item(start))(*flat)  # `f(a, *b)` would copy b
+            partial(layout.pack_into, numbers.data, 8 * offsets.item(start))(*flat)  # `f(a, *b)` would copy b
         return numbers
     return None

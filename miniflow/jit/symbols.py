@@ -52,7 +52,7 @@ class Symbols:
         return self._parameter(dim, INT)
 
     def width(self, dim: Dim) -> Expr:
-        """A constant where that pays: for wide rows, and for the usual narrow ones. Others share one build."""
+        """A constant where that pays: for wide rows and the usual narrow ones. Others share one build."""
         is_constant = dim.size is not None and (dim.size % 4 == 0 or not 1 < dim.size < WIDE)
         return cast(dim.size or 0, INT) if is_constant else self.size(dim)
 

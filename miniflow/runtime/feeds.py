@@ -28,7 +28,7 @@ class Feed:
 
     def bind(self, value: Any) -> bool:
         """Returns whether any size or LoD differs from the last run's."""
-        array, lod = (value.data, value.lod) if type(value) is LoDTensor else (value, ())
+        array, lod = (value.data, value._lod) if type(value) is LoDTensor else (value, ())
         try:
             if not (self.holds(array) and array.dtype is self.dtype):
                 array, lod = self.converted(value)

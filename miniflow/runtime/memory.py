@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -99,21 +101,32 @@ class Result:
     def reserve(self) -> None:
         self.shape = self.sizes(self.frame.words)
         self.size = math.prod(self.shape) * self.dtype.itemsize
-        self.recycles = self.size > SMALL and self.frame.device.xp is np
+        device = self.frame.device
+        self.make: Callable[[], Array] | None = None  # None to recycle
+        if device.xp is not np or self.size <= SMALL:
+            self.make = partial(
+                np.empty if device.xp is np and self.size else device.empty, self.shape, self.dtype
+            )
         if self.lent:
             self.lent = [loan for loan in self.lent if _fits(self.size, len(loan[0]), 1)]
 
     def allocate(self) -> None:
         frame = self.frame
-        array = self._recycled() if self.recycles else frame.device.empty(self.shape, self.dtype)
+        array = self.make() if self.make else self._recycled()
         frame.arrays[self.storage] = array
         frame.words[self.slot] = frame.device.address(array)
 
     def _recycled(self) -> Array:
-        idle = [index for index, (_, root) in enumerate(self.lent) if root() is None]
-        block = self.lent.pop(idle[-1])[0] if idle else self.frame.device.allocate(self.size + self.size // 8)
-        root = np.frombuffer(memoryview(block), self.dtype, self.size // self.dtype.itemsize)
-        self.lent = [*self.lent[-1:], (block, weakref.ref(root))]
+        lent = self.lent
+        if lent and lent[-1][1]() is None:
+            block = lent.pop()[0]
+        elif lent and lent[0][1]() is None:
+            block = lent.pop(0)[0]
+        else:
+            block = memoryview(self.frame.device.allocate(self.size + self.size // 8))
+            del lent[:-1]
+        root = np.frombuffer(block, self.dtype, self.size // self.dtype.itemsize)
+        lent.append((block, weakref.ref(root)))
         return root.reshape(self.shape)
 
 

@@ -80,6 +80,7 @@ class Plan:
         self.borrowed = [feed.storage for feed in self.feeds] + [
             result.storage for result in declaration.results
         ]
+        self._returned = dict.fromkeys(self.borrowed)
         self.scope: tuple[Scope, int] | None = None  # with its version, when the state was last looked up
         self.sized = False  # whether the first stage's sizes and memory suit the last feeds
 
@@ -155,13 +156,17 @@ class Plan:
                     raise OutOfRangeError(message.format(words[1], words[2])).at(operation)
             if self.commits:
                 scope.changes += 1
-            wrap, offsets = LoDTensor.trusted, frame.offsets.__getitem__
-            return [
-                wrap(get(), tuple(map(offsets, levels)) if levels else ()) for get, levels in self.results
-            ]
+            results = []
+            for get, levels in self.results:  # `LoDTensor.trusted` spelt out, as calls dominate a small run
+                result = object.__new__(LoDTensor)
+                result.data, result._lod = (
+                    get(),
+                    tuple(map(frame.offsets.__getitem__, levels)) if levels else (),
+                )
+                results.append(result)
+            return results
         finally:
-            for storage in self.borrowed:
-                frame.arrays[storage] = None
+            frame.arrays.update(self._returned)
 
     def _bind_feeds(self, given: Mapping[str, Any]) -> None:
         if not self.feed_names.issuperset(given):
