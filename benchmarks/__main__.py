@@ -65,7 +65,9 @@ def main() -> int:
     for suite in args.suites or SUITES:
         description, cases = load(suite, options)
         names, records = {case.name for case in cases}, []
-        for side in report.sides_of(cases):
+        sides = report.sides_of(cases)
+        # Like each peer, miniflow gets two processes. They come first and last, as machines drift.
+        for side in sides + [side for side in sides if side.library == "miniflow" and args.device == "cpu"]:
             if args.saved and side.library != "miniflow":
                 same = (r for r in args.saved["records"] if (r["suite"], r["side"]) == (suite, side.name))
                 records += [record for record in same if record["case"] in names]
