@@ -126,7 +126,7 @@ class _Loop:
             return self.slots[source]
         slot = self.slot(source)
         if isinstance(source, Number):
-            self.words[slot] = array("q", np.array(source.value, source.dtype).tobytes().ljust(8, b"\0"))[0]
+            self.words[slot] = source.word
         elif isinstance(source, Storage):
             self.inputs[source] = Tensor(source, source.dims)
         elif _follows(source, alive):

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
+import numpy as np
+
 from miniflow.core.dims import ONE, Dim, OffsetsOf, as_dim, product
 from miniflow.core.program import Operation
 from miniflow.jit.language import Scatter, SeqSum, Shared, View, length, position, sequence
@@ -89,6 +91,11 @@ class Number:
 
     value: float | Dim
     dtype: str
+
+    @property
+    def word(self) -> int:
+        """Its bits, as a frame holds them."""
+        return memoryview(np.array(self.value, self.dtype).tobytes().ljust(8, b"\0")).cast("q")[0]
 
 
 @dataclass(eq=False)

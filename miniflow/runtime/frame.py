@@ -39,8 +39,7 @@ class Frame:
     def slot(self, source: Source) -> int:
         """The index of the word that holds a size, an address or a number."""
         if isinstance(source, Number):
-            bits = np.array(source.value, source.dtype).tobytes().ljust(8, b"\0")
-            self.words.frombytes(bits)
+            self.words.append(source.word)
             return len(self.words) - 1
         if source not in self._slots:
             self._slots[source] = len(self.words)
