@@ -1,8 +1,6 @@
 import functools
-import os
 import shutil
 import sys
-import zlib
 
 import pytest
 
@@ -11,19 +9,6 @@ DEVICES = [
     pytest.param("emulated", marks=pytest.mark.cuda_emulated),
     pytest.param("gpu", marks=pytest.mark.gpu),
 ]
-
-
-def is_sampled_out(item):
-    """Whether this is one of the three in four float64 checks of an op that only a full run emulates."""
-    given = item.callspec.params if getattr(item, "originalname", "") == "test_op" else {}
-    is_emulated_double = given.get("device") == "emulated" and given.get("dtype") == "float64"
-    return is_emulated_double and zlib.crc32(given["op"].encode()) % 4 > 0
-
-
-def pytest_collection_modifyitems(config, items):
-    if not os.environ.get("MINIFLOW_TEST_FULL"):
-        config.hook.pytest_deselected(items=[*filter(is_sampled_out, items)])
-        items[:] = [item for item in items if not is_sampled_out(item)]
 
 
 @functools.cache
