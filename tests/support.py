@@ -2,14 +2,24 @@
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 
 import miniflow as mf
 from miniflow import layers as L
+
+ROOT = Path(__file__).parent.parent
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def blocks(page):
+    """The Python blocks of a Markdown file."""
+    return BLOCK.findall(page.read_text("utf-8"))
 
 
 def ragged(sequences, dtype="float32", lod_level=1):

@@ -4,24 +4,18 @@ import re
 import subprocess
 import sys
 from collections import Counter
-from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from support import BLOCK, ROOT, blocks
 
 from miniflow.core import catalog
 
-ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 EMULATE = (
     f"import sys; sys.path.append({str(ROOT / 'tests')!r}); "
     "import emulator.cupy; sys.modules['cupy'] = emulator.cupy"
 )
-
-
-def blocks(page):
-    return BLOCK.findall(page.read_text("utf-8"))
 
 
 def code(page):

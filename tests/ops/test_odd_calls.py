@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from checkpoints import model, operation, rewrite
 from support import ragged
-from test_io import model, operation, rewrite
 
 import miniflow as mf
 from miniflow import layers as L

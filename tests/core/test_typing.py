@@ -3,9 +3,9 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support import ROOT
 
 USER = """\
 import miniflow as mf
@@ -22,5 +22,5 @@ def test_mypy_rejects_a_misspelt_or_mistyped_attribute(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "user.py").write_text(USER)
     command = [sys.executable, "-m", "mypy", "--follow-imports=silent", tmp_path / "user.py"]
-    report = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True).stdout
+    report = subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout
     assert re.findall(r"user.py:(\d+): error.*\[(.*)\]", report) == [("6", "call-arg"), ("7", "arg-type")]

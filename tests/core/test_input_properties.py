@@ -6,11 +6,11 @@ from itertools import accumulate
 
 import numpy as np
 import pytest
+from checkpoints import FEED, contents, rewrite, trained
 from hypothesis import event, given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from mutations import pick, seeded
-from test_io import FEED, contents, rewrite, trained
 
 import miniflow as mf
 from miniflow.io.records import describe

@@ -4,7 +4,7 @@ import inspect
 from types import SimpleNamespace
 
 import pytest
-import test_paddle_vectors as paddle
+from paddle_cases import CASES, assert_matches_paddle
 from support import ragged
 
 import miniflow as mf
@@ -27,9 +27,9 @@ def plant(monkeypatch):
 
 
 def run_paddle_vectors(op):
-    for case in paddle.CASES:
+    for case in CASES:
         if case["op"] == op:
-            paddle.test_matches_paddle(case, "cuda")
+            assert_matches_paddle(case, "cuda")
 
 
 def test_fault_in_a_reduction(plant):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_docs import ROOT, blocks
+from support import ROOT, blocks
 
 import miniflow as mf
 from miniflow import jit

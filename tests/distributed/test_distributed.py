@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import ranker, ranker_batch, run_python
+from support import ROOT, ranker, ranker_batch, run_python
 
 import miniflow as mf
 from miniflow import distributed
@@ -26,6 +26,7 @@ needs_mpi = pytest.mark.skipif(
 def launch(ranks, job, *arguments):
     """Returns the job's exit status and all that it printed."""
     environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+    environment["PYTHONPATH"] = str(ROOT / "tests")
     command = [MPIEXEC, "-n", str(ranks), sys.executable, __file__, job.__name__, *map(str, arguments)]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes) as process:

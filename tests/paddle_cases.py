@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 import miniflow as mf
 
@@ -45,8 +44,7 @@ def assert_close(got, want, what):
     np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance, err_msg=what)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case['op']}-{case['name']}")
-def test_matches_paddle(case, device):
+def assert_matches_paddle(case, device):
     feed = {}
 
     def declare(array, lod=()):

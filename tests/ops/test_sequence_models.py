@@ -6,13 +6,12 @@ import subprocess
 import sys
 import tracemalloc
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
-from support import ragged, run_python, value_and_grads
+from support import ROOT, ragged, run_python, value_and_grads
 
 import miniflow as mf
 from miniflow import layers as L
@@ -241,7 +240,9 @@ def test_a_label_out_of_range_changes_nothing(bad, rng, device):
 def test_gradients_have_the_same_bits_at_any_thread_count():
     code = """
         import zlib, numpy as np
-        from test_sequence_models import L, mf, normal, sequences, value_and_grads
+        from support import L, mf, value_and_grads
+        normal = lambda rng, *shape: rng.normal(size=shape).astype("float32")
+        sequences = lambda rng, sizes, D: mf.LoDTensor.from_lengths(normal(rng, sum(sizes), D), [sizes])
         rng = np.random.default_rng(0)
         emission, x = sequences(rng, [10] * 3000, 3), sequences(rng, [900, *[30] * 100], 1)
         label = mf.LoDTensor(rng.integers(0, 3, 30_000), emission.lod)
@@ -369,6 +370,6 @@ def test_the_tagger_example_learns(tmp_path, rng):
         text += "\n"
     (tmp_path / "x-train.conllu.gz").write_bytes(gzip.compress(text.encode()))
     (tmp_path / "x-test.conllu").write_text(text.rstrip(), "utf-8-sig", newline="\r\n")
-    command = [sys.executable, Path(__file__).parent.parent / "examples/tagger.py", tmp_path, "--epochs", "2"]
+    command = [sys.executable, ROOT / "examples/tagger.py", tmp_path, "--epochs", "2"]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert printed == "Test accuracy: 1.0000\n"

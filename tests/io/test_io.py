@@ -1,19 +1,17 @@
 """Saving, loading and pruning. MINIFLOW_TEST_KILLS=100 lengthens the test of killed saves."""
 
-import json
 import math
 import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pytest
-from safetensors import safe_open
+from checkpoints import FEED, contents, model, operation, rewrite, trained
 from safetensors.numpy import load_file, save_file
-from support import ragged, run_python
+from support import ROOT, run_python
 
 import miniflow as mf
 from miniflow import layers as L
@@ -21,45 +19,12 @@ from miniflow.testing.references import known
 from miniflow.testing.sampling import Case
 from miniflow.testing.trial import labelled
 
-SAVED = Path(__file__).with_name("saved")
-FEED = {"ids": ragged([[1, 2, 2], [], [0, 4]], "int64"), "label": [[1], [0], [2]]}
+SAVED = ROOT / "tests/saved"
 
 
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.safetensors"
-
-
-def model():
-    """It has every kind of state and initializer, a sparse gradient, and an infinite attribute."""
-    with mf.Program(seed=0) as program:
-        words = L.embedding(mf.data("ids", [-1], "int64", lod_level=1), [5, 4], name="table")
-        words = L.dropout(words * mf.parameter("gain", [4], init=[1, 2, 3, 4]), 0.25)
-        hidden = L.clip(L.fc(L.sequence_pool(words, "sum"), 3, "tanh"), min=-0.5, max=math.inf)
-        score = L.fc(hidden, 1, name="out", init=lambda shape, rng: rng.random(shape)).named("score")
-        error = score - mf.data("label", [-1, 1])
-        mf.optimizer.Adam(0.05).minimize(L.mean(error * error).named("loss"))
-    return program
-
-
-def trained(steps=2, device="cpu"):
-    program, executor = model(), mf.Executor(device)
-    for _ in range(steps):
-        executor.run(program, FEED)
-    return program, executor
-
-
-def contents(scope):
-    return {name: (value.dtype, value.shape, np.asarray(value).tobytes()) for name, value in scope.items()}
-
-
-def rewrite(path, change):
-    """Change a file's JSON or tensors, as `change(record, tensors)` does."""
-    with safe_open(path, "np") as file:
-        record = json.loads(file.metadata()["miniflow"])
-    tensors = load_file(path)
-    change(record, tensors)
-    save_file(tensors, path, {"miniflow": json.dumps(record)})
 
 
 @pytest.mark.parametrize("steps", [0, 3])
@@ -264,10 +229,6 @@ def test_files_that_are_not_whole_or_not_ours(path):
         save_file({"w": np.ones(1)}, path, metadata)
         with pytest.raises(mf.MiniflowError, match=message):
             mf.load(path)
-
-
-def operation(record, type):
-    return next(operation for operation in record["program"]["operations"] if operation["type"] == type)
 
 
 @pytest.mark.parametrize(

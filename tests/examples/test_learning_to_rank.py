@@ -2,12 +2,12 @@
 
 import gzip
 import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
+from support import ROOT
 
-EXAMPLE = Path(__file__).parents[1] / "examples" / "learning_to_rank.py"
+EXAMPLE = ROOT / "examples" / "learning_to_rank.py"
 read = runpy.run_path(str(EXAMPLE))["read"]
 
 

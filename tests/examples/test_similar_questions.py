@@ -3,11 +3,11 @@
 import csv
 import gzip
 import runpy
-from pathlib import Path
 
 import pytest
+from support import ROOT
 
-example = runpy.run_path(str(Path(__file__).parent.parent / "examples/similar_questions.py"))
+example = runpy.run_path(str(ROOT / "examples/similar_questions.py"))
 main, read = example["main"], example["read"]
 INTENTS = "card", "transfer", "refund"
 
