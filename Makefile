@@ -1,33 +1,35 @@
 PYTHON ?= python3
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses=logical --dist=worksteal
 
 .PHONY: demo test test-full lint benchmark
 
-demo: .venv/with-nothing
+demo: $(VENV)/with-nothing
 	@$(BIN)/miniflow demo
 
-test: .venv/with-test
-	@$(BIN)/python -m pytest
+test: $(VENV)/with-test
+	@$(PYTEST)
 
-test-full: .venv/with-test
-	@MINIFLOW_TEST_FULL=1 $(BIN)/python -m pytest
+test-full: $(VENV)/with-test
+	@MINIFLOW_TEST_FULL=1 $(PYTEST)
 
-lint: .venv/with-lint
+lint: $(VENV)/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/with-peers
+benchmark: $(VENV)/with-peers
 	@env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(SUITES)
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/with-nothing: pyproject.toml | $(BIN)/python
+$(VENV)/with-nothing: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
-.venv/with-%: pyproject.toml | $(BIN)/python
+$(VENV)/with-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]'
 	@touch $@

@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import shutil
 import sys
 
@@ -9,6 +10,13 @@ DEVICES = [
     pytest.param("emulated", marks=pytest.mark.cuda_emulated),
     pytest.param("gpu", marks=pytest.mark.gpu),
 ]
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers("needs"):
+        for name in marker.args:
+            if not (importlib.util.find_spec(name) or shutil.which(name)):
+                pytest.skip(f"needs {name}")
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from miniflow import layers as L
 from miniflow.interop import torch_function
 
 torch = pytest.importorskip("torch")
-pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+pytestmark = [pytest.mark.needs("torch"), pytest.mark.filterwarnings("ignore:The PyTorch API of nested")]
 
 
 def jagged(values, offsets, lengths=None):

@@ -286,8 +286,10 @@ def test_attention_matches_the_reference(causal, rng, device):
 
 
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.needs("torch")
 def test_attention_matches_pytorch(causal, rng, device):
-    torch = pytest.importorskip("torch")
+    import torch
+
     inputs, seed = attention_inputs(rng)
     leaves, outs = [torch.tensor(x.data, requires_grad=True) for x in inputs], []
     parts = (leaf.split(np.diff(x.lod[0]).tolist()) for leaf, x in zip(leaves, inputs, strict=True))
@@ -328,8 +330,10 @@ def test_attention_memory_is_linear_in_the_rows(rng):
 
 
 @pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.needs("torch")
 def test_encoder_layer_matches_pytorch(norm_first, rng):
-    torch = pytest.importorskip("torch")
+    import torch
+
     torch.manual_seed(0)
     peer = torch.nn.TransformerEncoderLayer(8, 2, 12, dropout=0, norm_first=norm_first)
     state = {name: value.normal_(std=0.5).numpy() for name, value in peer.state_dict().items()}

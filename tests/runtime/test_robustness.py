@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import gc
+import signal
 import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -105,6 +106,15 @@ def test_threads_build_and_train_their_own():
         assert len(set(threads.map(train, range(4)))) == 1
 
 
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with SIGINT ignored, and `interrupt_main` then does nothing."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("watching", [contextlib.nullcontext, mf.profile])
 def test_interrupt_leaves_whole_steps(watching):
     with mf.Program() as program:

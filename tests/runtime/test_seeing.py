@@ -1,7 +1,6 @@
 """Listings, pictures, profiles, check_nan and `miniflow ops`."""
 
 import json
-import shutil
 from xml.etree import ElementTree
 
 import numpy as np
@@ -11,7 +10,6 @@ import miniflow as mf
 from miniflow import cli
 from miniflow import layers as L
 
-needs_dot = pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
 FEED = {"x": [[[1.0, 2.0], [3.0, 4.0]], [[5.0, 6.0]]]}
 
 
@@ -37,7 +35,7 @@ def test_a_name_cannot_forge_a_line_of_the_listing():
     assert str(model("x\nbackward:")).splitlines().count("backward:") == 1
 
 
-@needs_dot
+@pytest.mark.needs("dot")
 @pytest.mark.parametrize(
     "name", ['a"b\\', "<script>alert(1)</script>", "&lt; \\N \\l", '"]; n0 -> n0; //', "语"]
 )
@@ -47,7 +45,7 @@ def test_names_stay_text_in_the_picture(name):
     assert not root.findall(".//{*}script")
 
 
-@needs_dot
+@pytest.mark.needs("dot")
 def test_the_picture_tells_forward_from_backward():
     nodes = ElementTree.fromstring(model()._repr_svg_()).findall(".//{*}g[@class='node']")
     fills = {node.find("{*}text").text: node[1].get("fill") for node in nodes}
