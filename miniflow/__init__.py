@@ -2,8 +2,8 @@
 
 from miniflow import distributed, interop, jit, kernels, layers, optimizer, testing
 from miniflow.backward import append_backward, gradients
+from miniflow.batching import batches
 from miniflow.core import initializer
-from miniflow.core.batching import batches
 from miniflow.core.context import ExecutionContext
 from miniflow.core.dims import Dim, agree, check
 from miniflow.core.dtypes import FLOATS, INTS

@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from miniflow.core import catalog
 from miniflow.core.errors import MiniflowError
 from miniflow.demo import app
+from miniflow.display import catalog
 
 
 def _demo(args: argparse.Namespace) -> None:

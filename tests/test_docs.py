@@ -10,7 +10,7 @@ from xml.etree import ElementTree
 import pytest
 from support import BLOCK, ROOT, blocks
 
-from miniflow.core import catalog
+from miniflow.display import catalog
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RELEASED = sorted((ROOT / "tests/released_docs").glob("*.md"))  # the Python blocks of release 0.1.0's pages

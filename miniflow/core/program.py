@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
 
-from miniflow.core import listing
 from miniflow.core.dims import Dim, OffsetsOf
 from miniflow.core.errors import InvalidError, NotFoundError, WrongTypeError, not_found
 from miniflow.core.inference import Inference
 from miniflow.core.registry import registry
 from miniflow.core.variable import Parameter, Variable
+from miniflow.display import listing
 
 if TYPE_CHECKING:
     from miniflow.core.grad import GradOp

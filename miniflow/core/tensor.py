@@ -11,12 +11,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from miniflow.core import arrow, pytorch
 from miniflow.core.device import to_host
 from miniflow.core.dtypes import Array, as_array
 from miniflow.core.errors import InvalidError, OutOfRangeError, WrongTypeError
 from miniflow.core.lod import LoD, Offsets, checked_lod, frozen, integer_levels, offsets_of, ranges, show
 from miniflow.core.optional import is_instance
+from miniflow.interop import arrow, pytorch
 
 _BLOCK = 4096  # numbers that `from_sequences` converts at a time
 

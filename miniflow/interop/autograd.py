@@ -1,45 +1,40 @@
-"""miniflow graphs inside PyTorch models."""
+"""A miniflow graph as a function that PyTorch's autograd can differentiate."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import torch
+
 from miniflow.backward import gradients
-from miniflow.core import pytorch
 from miniflow.core.dtypes import FLOATS, as_array
 from miniflow.core.errors import InvalidError, MiniflowError, WrongTypeError
 from miniflow.core.leaves import data
 from miniflow.core.lod import LoD, checked_lod
-from miniflow.core.optional import optional
 from miniflow.core.program import Program
 from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor, unpacked
 from miniflow.core.variable import Variable
+from miniflow.interop import pytorch
 from miniflow.runtime.executor import Executor
 
 Variables = Variable | str | Sequence[Variable | str]
 
 
-def torch_function(
-    program: Program, inputs: Variables, outputs: Variables, scope: Scope | None = None
-) -> Callable[..., Any]:
-    """The graph from the feeds `inputs` to `outputs`, as a function that PyTorch can differentiate.
+class TorchFunction:
+    """What `torch_function` returns."""
 
-    It takes a tensor for each input, and returns one for each output: a tuple of them, or the only one.
-    Ragged data is a nested tensor or, at less cost, a pair (rows, offsets); ragged outputs follow the
-    inputs in that. Parameters are constants, read from `scope`. Backward computes again what it needs of
-    forward, so only the inputs stay alive.
-    """
-    graph = _Graph(program, inputs, outputs, scope)
-    torch, function = optional("torch", "torch_function"), _autograd_function()
+    def __init__(self, program: Program, inputs: Variables, outputs: Variables, scope: Scope | None) -> None:
+        self.graph = _Graph(program, inputs, outputs, scope)
 
-    def call(*values: Any) -> Any:
+    def __call__(self, *values: Any) -> Any:
+        graph = self.graph
         if len(values) != len(graph.inputs):
             names = ", ".join(repr(variable.name) for variable in graph.inputs)
             raise WrongTypeError(f"expected a tensor for each of {names}, but got {len(values)}")
-        given = [_rows_and_lod(torch, *pair) for pair in zip(graph.inputs, values, strict=True)]
+        given = [_rows_and_lod(*pair) for pair in zip(graph.inputs, values, strict=True)]
         lods: list[LoD] = []  # of the outputs
-        made = function.apply(graph, [lod for _, lod in given], lods, *(rows for rows, _ in given))
+        made = Miniflow.apply(graph, [lod for _, lod in given], lods, *(rows for rows, _ in given))
         results = []
         for rows, lod in zip(made, lods, strict=True):
             if lod and any(map(_is_pair, graph.inputs, values)):
@@ -48,14 +43,12 @@ def torch_function(
                 results.append(pytorch.nested(rows, lod, peers=values))
         return tuple(results) if len(results) > 1 else results[0]
 
-    return call
-
 
 def _is_pair(variable: Variable, value: Any) -> bool:
     return isinstance(value, tuple) and len(value) == 2 and variable.lod_level > 0
 
 
-def _rows_and_lod(torch: Any, variable: Variable, value: Any) -> tuple[Any, LoD]:
+def _rows_and_lod(variable: Variable, value: Any) -> tuple[Any, LoD]:
     """An argument's rows, as a plain tensor that autograd can follow, and its LoD."""
     try:
         if torch.is_tensor(value):
@@ -136,40 +129,33 @@ class _Graph:
         return self.executor(device).run(program, arrays, fetches)
 
 
-@cache
-def _autograd_function() -> Any:
+class Miniflow(torch.autograd.Function):
     """Nested tensors stay outside it: it sees their rows, which PyTorch unpacks and packs differentiably."""
-    torch = optional("torch", "torch_function")
 
-    class Miniflow(torch.autograd.Function):  # type: ignore[name-defined]
-        @staticmethod
-        def forward(ctx: Any, graph: _Graph, lods: list[LoD], made: list[LoD], *rows: Any) -> Any:
-            results = graph.run(
-                graph.program, dict(zip(graph.inputs, rows, strict=True)), lods, graph.outputs
-            )
-            made += [result.lod for result in results]
-            ctx.graph, ctx.lods, ctx.state = graph, lods, graph.state()
-            ctx.save_for_backward(*rows)
-            ctx.set_materialize_grads(False)
-            return tuple(pytorch.to_torch(result.data, ()) for result in results)
+    @staticmethod
+    def forward(ctx: Any, graph: _Graph, lods: list[LoD], made: list[LoD], *rows: Any) -> Any:
+        results = graph.run(graph.program, dict(zip(graph.inputs, rows, strict=True)), lods, graph.outputs)
+        made += [result.lod for result in results]
+        ctx.graph, ctx.lods, ctx.state = graph, lods, graph.state()
+        ctx.save_for_backward(*rows)
+        ctx.set_materialize_grads(False)
+        return tuple(pytorch.to_torch(result.data, ()) for result in results)
 
-        @staticmethod
-        @torch.autograd.function.once_differentiable
-        def backward(ctx: Any, *incoming: Any) -> Any:
-            graph: _Graph = ctx.graph
-            if graph.state() != ctx.state:
-                raise InvalidError("the scope changed between forward and backward, which reads it again")
-            feed = dict(zip(graph.inputs, ctx.saved_tensors, strict=True))
-            wanted = zip(graph.inputs, ctx.needs_input_grad[3:], strict=True)
-            wrt = tuple(variable for variable, needed in wanted if needed and variable in graph.program)
-            arrived = [pair for pair in zip(graph.outputs, incoming, strict=True) if pair[1] is not None]
-            found = {}
-            if wrt and arrived:
-                targets, weights = zip(*arrived, strict=True)
-                program, seeds, fetches = graph.backward_program(wrt, targets)
-                results = graph.run(program, feed | dict(zip(seeds, weights, strict=True)), ctx.lods, fetches)
-                for variable, result in zip(wrt, results, strict=True):
-                    found[variable] = pytorch.to_torch(result.data, ()).to(feed[variable].device)
-            return None, None, None, *map(found.get, graph.inputs)
-
-    return Miniflow
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *incoming: Any) -> Any:
+        graph: _Graph = ctx.graph
+        if graph.state() != ctx.state:
+            raise InvalidError("the scope changed between forward and backward, which reads it again")
+        feed = dict(zip(graph.inputs, ctx.saved_tensors, strict=True))
+        wanted = zip(graph.inputs, ctx.needs_input_grad[3:], strict=True)
+        wrt = tuple(variable for variable, needed in wanted if needed and variable in graph.program)
+        arrived = [pair for pair in zip(graph.outputs, incoming, strict=True) if pair[1] is not None]
+        found = {}
+        if wrt and arrived:
+            targets, weights = zip(*arrived, strict=True)
+            program, seeds, fetches = graph.backward_program(wrt, targets)
+            results = graph.run(program, feed | dict(zip(seeds, weights, strict=True)), ctx.lods, fetches)
+            for variable, result in zip(wrt, results, strict=True):
+                found[variable] = pytorch.to_torch(result.data, ()).to(feed[variable].device)
+        return None, None, None, *map(found.get, graph.inputs)

@@ -1,0 +1,1 @@
+"""Programs and ops, shown to people."""
