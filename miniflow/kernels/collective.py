@@ -1,8 +1,6 @@
 """Kernels that exchange tensors between ranks. CUDA tensors pass through the host."""
 
-import os
 from collections.abc import Callable
-from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -13,24 +11,9 @@ from miniflow.core.device import Device, to_host
 from miniflow.core.dims import Dim
 from miniflow.core.dtypes import DTYPES, NUMBERS, Array
 from miniflow.core.leaves import given_name
-from miniflow.core.optional import optional
-from miniflow.core.world import World, world
+from miniflow.distributed.world import World, world
 from miniflow.kernels.lookup import merged
 from miniflow.ops import collective as ops
-
-
-@cache
-def share_cores(ranks: World) -> World:
-    """Keep this rank's kernels and BLAS to its share of the machine."""
-    if ranks.threads:
-        from miniflow.jit.cpu import pool
-
-        pool.limit(ranks.threads)
-        os.environ.setdefault("OMP_NUM_THREADS", str(ranks.threads))  # for the libraries that load later
-        controller = optional("threadpoolctl", "sharing cores between ranks").ThreadpoolController()
-        for library in controller.lib_controllers:
-            library.set_num_threads(min(library.num_threads, ranks.threads))
-    return ranks
 
 
 def _on_host(device: Device, exchange: Callable[..., None], array: Array, *arguments: Any) -> None:
@@ -55,7 +38,7 @@ def _sum(ranks: World, device: Device, x: Array, out: Array) -> None:
 @jit.kernel(ops.c_allreduce_sum, NUMBERS)
 def allreduce_sum(ctx: jit.Context) -> None:
     out = ctx.output("Out")
-    ctx.call(_sum, share_cores(world()), ctx.device, ctx.input("X"), out, writes=[out])
+    ctx.call(_sum, world(), ctx.device, ctx.input("X"), out, writes=[out])
     _whatever_is_fetched(ctx, out)
 
 
@@ -68,7 +51,7 @@ def _weighted_mean(ranks: World, device: Device, x: Array, count: int, out: Arra
 @jit.kernel(ops.c_allreduce_mean)
 def allreduce_mean(ctx: jit.Context) -> None:
     out, count = ctx.output("Out"), ctx.input("Batch").size
-    ctx.call(_weighted_mean, share_cores(world()), ctx.device, ctx.input("X"), count, out, writes=[out])
+    ctx.call(_weighted_mean, world(), ctx.device, ctx.input("X"), count, out, writes=[out])
     _whatever_is_fetched(ctx, out)
 
 
@@ -81,12 +64,12 @@ def _weighted_gradient(ranks: World, device: Device, d_out: Array, count: int, d
 @jit.kernel(ops.c_allreduce_mean.grad)
 def allreduce_mean_grad(ctx: jit.Context) -> None:
     d_x, count = ctx.grad("X"), ctx.input("Batch").size
-    ctx.call(_weighted_gradient, share_cores(world()), ctx.device, ctx.grad("Out"), count, d_x, writes=[d_x])
+    ctx.call(_weighted_gradient, world(), ctx.device, ctx.grad("Out"), count, d_x, writes=[d_x])
 
 
 @jit.kernel(ops.c_average_gradients)
 def average_gradients(ctx: jit.Context) -> None:
-    ranks = share_cores(world())
+    ranks = world()
     outputs = ctx.outputs("Out") + (ctx.outputs("Rest") if ctx.has_output("Rest") else [])
     dense = []
     for x, out in zip(ctx.inputs("X"), outputs, strict=True):
@@ -143,7 +126,7 @@ def _average_rows(ctx: jit.Context, ranks: World, ids: jit.Tensor, values: jit.T
 
 @jit.kernel(ops.c_sync_state, DTYPES)
 def sync_state(ctx: jit.Context) -> None:
-    ranks, device = share_cores(world()), ctx.device
+    ranks, device = world(), ctx.device
     state = [x for x in ctx.inputs("X") if x.storage.kind == "state"]
     names = [f"{given_name(x.storage.source.name)} {x.dtype} {list(x.dims)}" for x in state]
     purpose = f"start a step on {', '.join(names)}"

@@ -1,7 +1,7 @@
 """Kernels for random ops. Random bits are a hash of (seed, index), so they need no order and no storage."""
 
 from miniflow import jit
-from miniflow.core.world import world
+from miniflow.distributed.world import world
 from miniflow.jit import element
 from miniflow.ops import random as ops
 from miniflow.ops.collective import c_sync_state

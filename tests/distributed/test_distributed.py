@@ -223,7 +223,7 @@ def job_failing(fault):
     from mpi4py import MPI
 
     if fault == "absent":
-        mf.core.world.JOIN_SECONDS = 1
+        distributed.world.JOIN_SECONDS = 1
         if MPI.COMM_WORLD.rank == 1:
             return
     culprit = MPI.COMM_WORLD.rank == 1

@@ -36,7 +36,6 @@ class World:
 
     rank = local_rank = 0
     size = 1
-    threads: int | None = None  # this rank's share of its machine's cores, if it has neighbours
 
     def meet(self, purpose: str, number: int = 0) -> list[int]:
         """Wait for all ranks, which must give the same purpose. Returns each one's number."""
@@ -64,7 +63,7 @@ class MPIWorld(World):
                 os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
             )
             users = Counter(core for theirs in machine.allgather(cores) for core in theirs)
-            self.threads = max(1, len(cores) // max(users[core] for core in cores))
+            _limit_threads(max(1, len(cores) // max(users[core] for core in cores)))
         machine.Free()
         # MPI deletes this attribute when the user finalizes it. At exit it would be too late for Python.
         key = mpi.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
@@ -119,6 +118,17 @@ class MPIWorld(World):
             self._comm.Bcast(flat[start : start + 2**30])
 
 
+def _limit_threads(threads: int) -> None:
+    """Keep this rank's kernels and BLAS to its share of the machine."""
+    from miniflow.jit.cpu import pool
+
+    pool.limit(threads)
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # for the libraries that load later
+    controller = optional("threadpoolctl", "sharing cores between ranks").ThreadpoolController()
+    for library in controller.lib_controllers:
+        library.set_num_threads(min(library.num_threads, threads))
+
+
 def _launched() -> bool:
     return any(name in os.environ for name in _LAUNCHER_VARIABLES)
 
@@ -126,6 +136,21 @@ def _launched() -> bool:
 def world() -> World:
     """The job that this process is part of. A process that nothing suggests is a rank leaves MPI alone."""
     return mpi_world() if _launched() or "mpi4py.MPI" in sys.modules else World()
+
+
+def rank() -> int:
+    """This process's number in the job, from 0."""
+    return mpi_world().rank
+
+
+def local_rank() -> int:
+    """This process's number on its machine, from 0: the GPU that it should take."""
+    return mpi_world().local_rank
+
+
+def world_size() -> int:
+    """The number of processes in the job."""
+    return mpi_world().size
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Data-parallel training on MPI: `mpiexec -n 2 python train.py`."""
+"""`data_parallel`: an optimizer that trains one model on all ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,8 +8,7 @@ from miniflow.core.dims import product
 from miniflow.core.errors import InvalidError, WrongTypeError
 from miniflow.core.program import Operation, Program, append_op, current_program, flatten
 from miniflow.core.variable import Variable
-from miniflow.core.world import World, mpi_world
-from miniflow.kernels.collective import share_cores
+from miniflow.distributed.world import mpi_world
 from miniflow.ops.collective import c_allreduce_mean, c_allreduce_sum, c_sync_state
 from miniflow.ops.reductions import listed_axes
 from miniflow.optimizer import Optimizer, Pairs
@@ -17,30 +16,11 @@ from miniflow.optimizer import Optimizer, Pairs
 _UNJOINED = ("reduce_max", "squared_l2_norm", "matmul")  # ops that can reduce over the batch
 
 
-def _world() -> World:
-    return share_cores(mpi_world())
-
-
-def rank() -> int:
-    """This process's number in the job, from 0."""
-    return _world().rank
-
-
-def local_rank() -> int:
-    """This process's number on its machine, from 0: the GPU that it should take."""
-    return _world().local_rank
-
-
-def world_size() -> int:
-    """The number of processes in the job."""
-    return _world().size
-
-
 def data_parallel(optimizer: Optimizer) -> "DataParallel":
     """An optimizer whose `minimize` trains one model across all ranks, each feeding its share of a batch."""
     if not isinstance(optimizer, Optimizer):
         raise WrongTypeError(f"expected an optimizer, such as SGD(0.1), but got {optimizer!r}")
-    _world()
+    mpi_world()
     return DataParallel(optimizer)
 
 
