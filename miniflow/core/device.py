@@ -32,6 +32,9 @@ class Device:
         """`function`, made to run with this device current and to raise its faults as MiniflowErrors."""
         return function
 
+    def synchronize(self) -> None:
+        """Wait until the last run's work on this device is done."""
+
     def empty(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         try:
             return self.xp.empty(shape, dtype)

@@ -1,7 +1,7 @@
 """Scope: the values of parameters and optimizer state, by name."""
 
 import threading
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import numpy as np
 from miniflow.core.device import CPU, Device
 from miniflow.core.dtypes import Array, as_array
 from miniflow.core.errors import InvalidError, MiniflowError, NotFoundError, WrongTypeError, not_found
+from miniflow.core.program import Program
 from miniflow.core.tensor import LoDTensor, unpacked
 from miniflow.core.variable import Parameter, Variable
 
@@ -76,8 +77,11 @@ class Scope(MutableMapping[str, LoDTensor]):
             raise InvalidError(f"{parameter!r} is in the scope as {value.dtype}")
         return _fitted(name, value, parameter)
 
-    def bind(self, parameter: Parameter, device: Device, initialise: bool) -> Array:
-        """The live array of a parameter, on `device`."""
+    def bind(self, program: Program, parameters: Sequence[Parameter], device: Device) -> list[Array]:
+        """The live arrays of some of a program's parameters, on `device`."""
+        return [self._bind(parameter, device, not program.for_test) for parameter in parameters]
+
+    def _bind(self, parameter: Parameter, device: Device, initialise: bool) -> Array:
         name, array = parameter.name, self.value_for(parameter, initialise)
         if array is not self._arrays.get(name) or device.place(array) is not array:
             self._arrays[name] = device.copy(array)

@@ -191,8 +191,7 @@ class Plan:
             allocate()
 
     def _bind_state(self, scope: Scope) -> None:
-        for storage in self.state:
-            self.frame.set_array(
-                storage, scope.bind(storage.source, self.frame.device, not self.program.for_test)
-            )
+        arrays = scope.bind(self.program, [storage.source for storage in self.state], self.frame.device)
+        for storage, array in zip(self.state, arrays, strict=True):
+            self.frame.set_array(storage, array)
         self.scope = scope, scope.version
