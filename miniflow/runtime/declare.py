@@ -150,7 +150,7 @@ class Declaration:
         is computed aside and the commit copies it. Either way, updates of one parameter follow each other.
         """
         declares, in_place = isinstance(kernel, Declared), operation in self._in_place
-        updates = {slot: held[0].updates for slot, held in wanted.items() if held[0].updates}
+        updates = {slot: held[0].updates for slot, held in wanted.items() if held[0].updates is not None}
         for slot, old in updates.items():
             if in_place:
                 outputs[slot] = [self.tensor(old)]

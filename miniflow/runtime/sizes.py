@@ -74,7 +74,7 @@ class Sizes:
 
     def _schedule(self, dim: Dim) -> int:
         self.frame.slot(dim)
-        if dim.feed:
+        if dim.feed is not None:
             self.feeds[dim.feed] = None
         if dim.size is not None:
             self.counts.join(as_dim(dim.size), dim)
