@@ -15,7 +15,7 @@ import pydantic
 from miniflow.core.errors import InvalidError, WrongTypeError, not_found
 from miniflow.core.grad import GradMaker, GradOp
 from miniflow.core.inference import Inference
-from miniflow.core.program import Operation, Slots, current_program, flatten
+from miniflow.core.program import Operation, Program, Slots, current_program, flatten, map_slots
 from miniflow.core.registry import registry
 from miniflow.core.variable import Variable, check_limits
 
@@ -42,15 +42,34 @@ def _slot(parameter: str, annotation: Any) -> Slot | None:
     return None
 
 
+def _promoted(program: Program, slots: Slots, default: str) -> Slots:
+    """The slots, with each weak variable cast to the dtype of the others, or to `default` if all are weak."""
+    dtype = next((variable.dtype for variable in flatten(slots) if not variable.weak), default)
+
+    def promoted(variable: Variable) -> Variable:
+        if not variable.weak or variable.dtype == dtype:
+            return variable
+        return program.append_op("cast", {"X": variable}, {"dtype": dtype})["Out"]
+
+    return map_slots(promoted, slots)
+
+
 class Op(Generic[P, R]):
     """An op's definition. Calling it appends the op to the program being built."""
 
-    def __init__(self, infer: Callable[P, R], outputs: Sequence[str], no_grad: Sequence[str] | bool) -> None:
+    def __init__(
+        self,
+        infer: Callable[P, R],
+        outputs: Sequence[str],
+        no_grad: Sequence[str] | bool,
+        promote: str | None,
+    ) -> None:
         functools.update_wrapper(self, infer)
         self.type = infer.__name__
         self.infer: Callable[..., Any] = infer
         self.signature = inspect.signature(infer)
         self.outputs = tuple(outputs)
+        self.promote = promote
         hints = get_type_hints(infer, include_extras=True)
         self.slots: dict[str, Slot] = {}
         self.attributes: dict[str, Any] = {}  # name -> (annotation, default or ...)
@@ -99,10 +118,15 @@ class Op(Generic[P, R]):
             program = current_program(*flatten(slots))
             for variable in flatten(slots):
                 program.var(variable)
+            weak = all(variable.weak for variable in flatten(slots))
+            if self.promote:
+                slots = _promoted(program, slots, self.promote)
             result = self.infer(**{s.parameter: slots.get(name) for name, s in self.slots.items()}, **checked)
             outputs = self._checked_outputs(result) | inference.side_outputs
         operation = Operation(self, slots, outputs, types.MappingProxyType(checked), inference)
         program.append(operation)
+        for output in flatten(outputs):
+            output.weak |= weak and output.dtype == self.promote == "int64"
         return operation
 
     def _checked_inputs(self, inputs: Mapping[str, Any]) -> Slots:
@@ -156,17 +180,25 @@ class Op(Generic[P, R]):
 def op(infer: Callable[P, R], /) -> Op[P, R]: ...
 @overload
 def op(
-    *, outputs: Sequence[str] = ("Out",), no_grad: Sequence[str] | bool = ()
+    *, outputs: Sequence[str] = ("Out",), no_grad: Sequence[str] | bool = (), promote: str | None = None
 ) -> Callable[[Callable[P, R]], Op[P, R]]: ...
-def op(infer: Any = None, /, *, outputs: Sequence[str] = ("Out",), no_grad: Sequence[str] | bool = ()) -> Any:
+def op(
+    infer: Any = None,
+    /,
+    *,
+    outputs: Sequence[str] = ("Out",),
+    no_grad: Sequence[str] | bool = (),
+    promote: str | None = None,
+) -> Any:
     """Define an op. Parameters typed `Variable` are its slots (`x` is "X"), and the rest its attributes.
 
     The body infers the outputs, which `outputs` names. No gradient flows to the slots in `no_grad`,
-    or to any if it is True.
+    or to any if it is True. With `promote`, bool inputs count as 0 and 1: they are cast to the dtype of
+    the other inputs, or to this one if there are no others.
     """
 
     def define(function: Callable[P, R]) -> Op[P, R]:
-        definition = Op(function, outputs, no_grad)
+        definition = Op(function, outputs, no_grad, promote)
         registry.add_op(definition)
         return definition
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -32,6 +32,14 @@ _entered: ContextVar[tuple[Program, ...]] = ContextVar("entered_programs", defau
 def flatten(slots: Mapping[str, Any]) -> list[Any]:
     """Everything in these slots, with list slots spread out."""
     return [item for held in slots.values() for item in (held if isinstance(held, tuple) else (held,))]
+
+
+def map_slots(function: Callable[[Any], Any], slots: Mapping[str, Any]) -> dict[str, Any]:
+    """The same slots, with `function` applied to everything in them."""
+    return {
+        slot: tuple(map(function, held)) if isinstance(held, tuple) else function(held)
+        for slot, held in slots.items()
+    }
 
 
 @dataclass(eq=False, repr=False)

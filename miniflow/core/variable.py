@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from numbers import Integral, Real
+from numbers import Integral, Number, Real
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 import numpy as np
 
 from miniflow.core.dims import Dim, as_dim
 from miniflow.core.dtypes import FLOATS, dtype_name
-from miniflow.core.errors import InvalidError, WrongTypeError
+from miniflow.core.errors import InvalidError, MiniflowError, WrongTypeError
 
 if TYPE_CHECKING:
     from miniflow.core.program import Operation, Program
@@ -20,6 +20,8 @@ Initializer = Callable[[tuple[int, ...], np.random.Generator], Any]
 
 MAX_RANK = 32
 MAX_ELEMENTS = 2**56
+
+_FINDING = "To look for a variable among others, use `is` or a set: `in` on a list compares elements"
 
 
 def check_limits(what: str, shape: tuple[int, ...]) -> None:
@@ -43,6 +45,8 @@ class Variable:
     def __init__(self, dims: Iterable[Dim | int], dtype: str) -> None:
         self.dims = tuple(as_dim(dim).dense if axis else as_dim(dim) for axis, dim in enumerate(dims))
         self.dtype = dtype_name(dtype)
+        # A bool, or an integer computed from bools and numbers alone: it takes the dtype of what it meets.
+        self.weak = self.dtype == "bool"
         self.name = ""
         self.location = ""  # for a feed: the user's line that declared it
         self.producer: Operation | None = None
@@ -90,6 +94,11 @@ class Variable:
         return f"{type(self).__name__}({self.name!r}, {list(self.shape)}, {self.dtype!r}{lod})"
 
     def __bool__(self) -> bool:
+        if self.dtype == "bool":
+            raise WrongTypeError(
+                f"{self!r} is neither true nor false while the graph is built; multiply by it, or combine "
+                f"it with &, | and ~. {_FINDING}"
+            )
         return True
 
     def __float__(self) -> NoReturn:
@@ -98,22 +107,41 @@ class Variable:
     def _apply(self, op: str, inputs: dict[str, Variable], **attrs: object) -> Variable:
         return self.program.active().append_op(op, inputs, attrs)["Out"]
 
-    def _arithmetic(self, op: str, x: Variable | float, y: Variable | float) -> Variable:
-        operands = {}
-        for slot, operand in (("X", x), ("Y", y)):
-            if not isinstance(operand, Variable):
-                if not isinstance(operand, Real if self.dtype in FLOATS else Integral):
-                    kind = "numbers" if self.dtype in FLOATS else "integers"
-                    raise WrongTypeError(f"{self!r} combines with variables and {kind}, not with {operand!r}")
-                operand = self._apply("fill_constant", {}, shape=(), value=operand, dtype=self.dtype)
-            operands[slot] = operand
-        return self._apply(f"elementwise_{op}", operands)
+    def _operand(self, value: object) -> Variable:
+        """A number beside this variable, as a constant of its dtype."""
+        if isinstance(value, Variable):
+            return value
+        number = value.item() if isinstance(value, np.generic) else value
+        fractions = self.weak or self.dtype in FLOATS
+        if not isinstance(number, Real if fractions else Integral):
+            kind = "numbers" if fractions else "integers"
+            raise WrongTypeError(f"{self!r} combines with variables and {kind}, not with {value!r}")
+        own = "bool" if isinstance(number, bool) else "int64" if isinstance(number, Integral) else "float32"
+        constant = self._apply(
+            "fill_constant", {}, shape=(), value=number, dtype=own if self.weak else self.dtype
+        )
+        constant.weak = self.weak and own != "float32"
+        return constant
+
+    def _binary(self, op: str, x: object, y: object) -> Variable:
+        return self._apply(op, {"X": self._operand(x), "Y": self._operand(y)})
+
+    def _equality(self, op: str, other: object) -> Variable:
+        """What holds no numbers, such as None or a name, is left to Python, which finds it unequal."""
+        if not (isinstance(other, Variable | Number | list | tuple) or hasattr(other, "__array__")):
+            return NotImplemented
+        try:
+            return self._binary(op, self, other)
+        except MiniflowError as error:
+            if isinstance(other, Variable):
+                error.add_note(_FINDING)
+            raise
 
     def _affine(self, op: str, x: Variable | float, y: Variable | float) -> Variable:
         """Adding, subtracting or multiplying by a number is one `scale` op."""
         number = y if x is self else x
         if not isinstance(number, Real) or self.dtype not in FLOATS:
-            return self._arithmetic(op, x, y)
+            return self._binary(f"elementwise_{op}", x, y)
         number = float(number)
         difference = (1.0, -number) if x is self else (-1.0, number)
         scale, bias = {"add": (1.0, number), "sub": difference, "mul": (number, 0.0)}[op]
@@ -138,16 +166,47 @@ class Variable:
         return self._affine("mul", other, self)
 
     def __truediv__(self, other: Variable | float) -> Variable:
-        return self._arithmetic("div", self, other)
+        return self._binary("elementwise_div", self, other)
 
     def __rtruediv__(self, other: float) -> Variable:
-        return self._arithmetic("div", other, self)
+        return self._binary("elementwise_div", other, self)
 
     def __matmul__(self, other: Variable) -> Variable:
         return self._apply("matmul", {"X": self, "Y": other})
 
     def __neg__(self) -> Variable:
         return self * -1
+
+    __hash__ = object.__hash__  # sets and dicts go by identity, and so never reach `==`
+
+    def __eq__(self, other: object) -> Variable:  # type: ignore[override]
+        return self._equality("equal", other)
+
+    def __ne__(self, other: object) -> Variable:  # type: ignore[override]
+        return self._equality("not_equal", other)
+
+    def __lt__(self, other: Variable | float) -> Variable:
+        return self._binary("less_than", self, other)
+
+    def __le__(self, other: Variable | float) -> Variable:
+        return self._binary("less_equal", self, other)
+
+    def __gt__(self, other: Variable | float) -> Variable:
+        return self._binary("greater_than", self, other)
+
+    def __ge__(self, other: Variable | float) -> Variable:
+        return self._binary("greater_equal", self, other)
+
+    def __and__(self, other: Variable | bool) -> Variable:
+        return self._binary("logical_and", self, other)
+
+    def __or__(self, other: Variable | bool) -> Variable:
+        return self._binary("logical_or", self, other)
+
+    __rand__, __ror__ = __and__, __or__
+
+    def __invert__(self) -> Variable:
+        return self._apply("logical_not", {"X": self})
 
 
 class Parameter(Variable):

@@ -1,6 +1,7 @@
 """A program as JSON. It lists what the user declared and called; loading infers the rest again."""
 
 import dataclasses
+import operator
 import secrets
 from typing import Any, Literal, NoReturn
 
@@ -12,7 +13,7 @@ from pydantic_core import to_json
 from miniflow.core import initializer
 from miniflow.core.errors import InvalidError, NotFoundError
 from miniflow.core.leaves import data, parameter
-from miniflow.core.program import Operation, Program, Role, Slots, flatten
+from miniflow.core.program import Operation, Program, Role, Slots, flatten, map_slots
 from miniflow.core.registry import registry
 from miniflow.core.variable import Initializer, Parameter, Variable, grad_var_name
 
@@ -122,10 +123,7 @@ def _describe_operation(operation: Operation, forward: int | None) -> OperationR
 
 
 def _names(slots: Slots) -> Names:
-    return {
-        slot: tuple(v.name for v in held) if isinstance(held, tuple) else held.name
-        for slot, held in slots.items()
-    }
+    return map_slots(lambda variable: variable.name, slots)
 
 
 def rebuild(record: ProgramRecord) -> Program:
@@ -161,10 +159,7 @@ class _Lost:
 
 
 def _append(program: Program, step: OperationRecord) -> Operation:
-    inputs = {
-        slot: tuple(map(program.var, held)) if isinstance(held, tuple) else program.var(held)
-        for slot, held in step.inputs.items()
-    }
+    inputs = map_slots(program.var, step.inputs)
     if step.forward is not None:
         return _append_grad(program.operations[step.forward], step, inputs)
     if step.type not in registry.ops:
@@ -182,10 +177,16 @@ def _append_grad(forward: Operation, step: OperationRecord, inputs: Slots) -> Op
     visible = forward.inputs | forward.outputs
     arriving = {grad_var_name(slot): output for slot, output in forward.outputs.items()}
     for slot, held in inputs.items():
-        if not (_alike(held, arriving[slot]) if slot in arriving else held == visible.get(slot)):
+        if not (_alike(held, arriving[slot]) if slot in arriving else _same(held, visible.get(slot))):
             raise InvalidError(f"input {slot!r} of {step.type} does not fit its forward operation")
     wrt = [slot for slot in forward.inputs if grad_var_name(slot) in step.outputs]
     return grad.append(forward, inputs, wrt)
+
+
+def _same(first: object, second: object) -> bool:
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(operator.is_, first, second))
+    return first is second
 
 
 def _alike(gradient: object, variable: Variable) -> bool:

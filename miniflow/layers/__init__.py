@@ -18,6 +18,17 @@ from miniflow.ops.concat import concat, sequence_concat
 from miniflow.ops.crf import crf_decoding, linear_chain_crf
 from miniflow.ops.elementwise import elementwise_add, elementwise_div, elementwise_mul, elementwise_sub, scale
 from miniflow.ops.linalg import cos_sim, matmul, mv
+from miniflow.ops.logic import (
+    equal,
+    greater_equal,
+    greater_than,
+    less_equal,
+    less_than,
+    logical_and,
+    logical_not,
+    logical_or,
+    not_equal,
+)
 from miniflow.ops.lookup import gather, lookup_table
 from miniflow.ops.losses import (
     margin_rank_loss,

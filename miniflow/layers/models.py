@@ -84,7 +84,7 @@ def multi_head_attention(
 
     It owns four `fc` layers of `x`'s width: `<name>.q`, `<name>.k`, `<name>.v` and `<name>.out`.
     """
-    name, width, memory = name or generated_name("attention"), width_of(x), memory or x
+    name, width, memory = name or generated_name("attention"), width_of(x), x if memory is None else memory
     q = fc(x, width, name=f"{name}.q")
     k, v = fc(memory, width, name=f"{name}.k"), fc(memory, width, name=f"{name}.v")
     return fc(sequence_attention(q, k, v, num_heads, causal), width, name=f"{name}.out")

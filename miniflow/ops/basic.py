@@ -44,7 +44,7 @@ def _(g: GradContext) -> Grads:
     return {"X": g.grad()}
 
 
-@op
+@op(promote="int64")
 def add_n(x: Sequence[Variable]) -> Variable:
     """The sum of tensors of one shape. If all are sparse gradients, so is the sum."""
     same_dtype(*x, among=NUMBERS)
@@ -56,7 +56,7 @@ def _(g: GradContext) -> Grads:
     return {"X": [g.grad()] * len(g.input("X"))}
 
 
-@op
+@op(promote="float32")
 def mean(x: Variable) -> Variable:
     """The mean of all elements, as a 0-D tensor; NaN if there are none."""
     same_dtype(x)

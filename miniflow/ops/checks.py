@@ -18,7 +18,7 @@ DType = Annotated[str, BeforeValidator(dtype_name)]
 
 
 def same_dtype(*variables: Variable | None, among: Sequence[str] = FLOATS) -> None:
-    given = [variable for variable in variables if variable]
+    given = [variable for variable in variables if variable is not None]
     if given[0].dtype not in among or any(variable.dtype != given[0].dtype for variable in given):
         found = ", ".join(f"{variable.name!r} is {variable.dtype}" for variable in given)
         raise WrongTypeError(

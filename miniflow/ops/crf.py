@@ -19,7 +19,7 @@ def _rows(emission: Variable, transition: Variable, label: Variable | None) -> D
     rows, tags = rank(emission, 2)
     _ = rows.parent
     check(_check_tags, tags, *rank(transition, 2))
-    if label:
+    if label is not None:
         integers(label)
         agree(rows, column(label))
     return rows

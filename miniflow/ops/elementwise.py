@@ -14,25 +14,25 @@ def _binary(x: Variable, y: Variable, among: Sequence[str] = NUMBERS) -> Variabl
     return x.like(broadcast(x.dims, y.dims))
 
 
-@op
+@op(promote="int64")
 def elementwise_add(x: Variable, y: Variable) -> Variable:
     """X + Y."""
     return _binary(x, y)
 
 
-@op
+@op(promote="int64")
 def elementwise_sub(x: Variable, y: Variable) -> Variable:
     """X - Y."""
     return _binary(x, y)
 
 
-@op
+@op(promote="int64")
 def elementwise_mul(x: Variable, y: Variable) -> Variable:
     """X * Y."""
     return _binary(x, y)
 
 
-@op
+@op(promote="float32")
 def elementwise_div(x: Variable, y: Variable) -> Variable:
     """X / Y."""
     return _binary(x, y, FLOATS)
@@ -44,7 +44,7 @@ elementwise_mul.grad_maker(twin("X", "Y"))
 elementwise_div.grad_maker(twin("Y", "Out"))
 
 
-@op
+@op(promote="float32")
 def scale(x: Variable, scale: float = 1.0, bias: float = 0.0, bias_after_scale: bool = True) -> Variable:
     """X * scale + bias, or (X + bias) * scale. Without a bias, a sparse gradient stays sparse."""
     same_dtype(x)

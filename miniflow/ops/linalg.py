@@ -12,7 +12,7 @@ from miniflow.core.variable import Variable
 from miniflow.ops.checks import broadcast, rank, same_dtype, same_shape, twin
 
 
-@op
+@op(promote="float32")
 def mv(x: Variable, vec: Variable) -> Variable:
     """A matrix [M, K] times a vector [K]."""
     same_dtype(x, vec)
@@ -30,7 +30,7 @@ def _matrix_dims(variable: Variable, transposed: bool) -> tuple[Dim, ...]:
     return (*dims[:-2], dims[-1], dims[-2]) if transposed and len(dims) > 1 else dims
 
 
-@op
+@op(promote="float32")
 def matmul(x: Variable, y: Variable, trans_x: bool = False, trans_y: bool = False) -> Variable:
     """NumPy's `matmul`. A transpose swaps the last two axes."""
     same_dtype(x, y)

@@ -37,14 +37,14 @@ def _check_not_empty(count: int) -> None:
         raise InvalidError("expected elements to take a maximum of, but the axis is empty")
 
 
-@op
+@op(promote="int64")
 def reduce_sum(x: Variable, dim: Axes = None, keep_dim: bool = False) -> Variable:
     """The sum over the axes `dim`, by default all."""
     same_dtype(x, among=NUMBERS)
     return x.like(_reduced(x, dim, keep_dim))
 
 
-@op
+@op(promote="float32")
 def reduce_mean(x: Variable, dim: Axes = None, keep_dim: bool = False) -> Variable:
     """The mean over the axes `dim`, by default all; NaN if they are empty."""
     same_dtype(x)

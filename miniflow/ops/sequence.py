@@ -30,7 +30,7 @@ def sequence_softmax(x: Variable) -> Variable:
 sequence_softmax.grad_maker(twin("Out"))
 
 
-@op
+@op(promote="float32")
 def sequence_pool(x: Variable, pool_type: PoolType = "average", pad_value: float = 0.0) -> Variable:
     """One row for each sequence; `pad_value` for an empty one. "sqrt" is the sum over the root of the length.
 

@@ -102,10 +102,10 @@ def _gaps(offsets: int) -> int:
 @op(no_grad=["Y"])
 def lod_reset(x: Variable, y: Variable | None = None, target_lod: Ints | None = None) -> Variable:
     """X's values with another LoD: all of Y's, a dense Y's values as offsets, or the offsets `target_lod`."""
-    if y and y.lod_level:
+    if y is not None and y.lod_level:
         agree(x.rows.dense, y.rows.dense)
         return x.like(rows=y.rows)
-    if y:
+    if y is not None:
         integers(y)
         return x.like(rows=Dim.computed(_checked_offsets, y, x.rows, parent=Dim.computed(_gaps, column(y))))
     if not target_lod:

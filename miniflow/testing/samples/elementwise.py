@@ -8,29 +8,29 @@ PAIRS = [
 ]
 
 
-def _with_lod(x: Value, y: Value, result: np.ndarray) -> object:
+def with_lod(x: Value, y: Value, result: np.ndarray) -> object:
     ragged_inputs = (v for v in (x, y) if v.lod and (v.ndim, len(v)) == (result.ndim, len(result)))
     return next((v.like(result) for v in ragged_inputs), result)
 
 
 @reference("elementwise_add", *PAIRS)
 def elementwise_add(x: Value, y: Value) -> object:
-    return _with_lod(x, y, x + y)
+    return with_lod(x, y, x + y)
 
 
 @reference("elementwise_sub", *PAIRS)
 def elementwise_sub(x: Value, y: Value) -> object:
-    return _with_lod(x, y, x - y)
+    return with_lod(x, y, x - y)
 
 
 @reference("elementwise_mul", *PAIRS)
 def elementwise_mul(x: Value, y: Value) -> object:
-    return _with_lod(x, y, x * y)
+    return with_lod(x, y, x * y)
 
 
 @reference("elementwise_div", *PAIRS)
 def elementwise_div(x: Value, y: Value) -> object:
-    return _with_lod(x, y, x / y)
+    return with_lod(x, y, x / y)
 
 
 @reference("scale", Sample(ragged(floats(7, 3)), 1.5), Sample(floats(4, 3), -2, 0.5, bias_after_scale=False))

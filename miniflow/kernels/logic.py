@@ -1,0 +1,66 @@
+"""Kernels for comparisons and logic."""
+
+from miniflow import jit
+from miniflow.core.dtypes import NUMBERS
+from miniflow.kernels.elementwise import register_binary
+from miniflow.ops import logic as ops
+
+
+@jit.per_element
+def equal(x: float, y: float) -> bool:
+    return x == y
+
+
+@jit.per_element
+def not_equal(x: float, y: float) -> bool:
+    return x != y
+
+
+@jit.per_element
+def less_than(x: float, y: float) -> bool:
+    return x < y
+
+
+@jit.per_element
+def less_equal(x: float, y: float) -> bool:
+    return x <= y
+
+
+@jit.per_element
+def greater_than(x: float, y: float) -> bool:
+    return x > y
+
+
+@jit.per_element
+def greater_equal(x: float, y: float) -> bool:
+    return x >= y
+
+
+@jit.per_element
+def logical_and(x: bool, y: bool) -> bool:
+    return x and y
+
+
+@jit.per_element
+def logical_or(x: bool, y: bool) -> bool:
+    return x or y
+
+
+@jit.per_element
+def negation(x: bool) -> bool:
+    return not x
+
+
+register_binary(ops.equal, equal, NUMBERS)
+register_binary(ops.not_equal, not_equal, NUMBERS)
+register_binary(ops.less_than, less_than, NUMBERS)
+register_binary(ops.less_equal, less_equal, NUMBERS)
+register_binary(ops.greater_than, greater_than, NUMBERS)
+register_binary(ops.greater_equal, greater_equal, NUMBERS)
+register_binary(ops.logical_and, logical_and, ["bool"])
+register_binary(ops.logical_or, logical_or, ["bool"])
+
+
+@jit.kernel(ops.logical_not, ["bool"])
+def logical_not(ctx: jit.Context) -> None:
+    negation(ctx.input("X"), out=ctx.output("Out"))
