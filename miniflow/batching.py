@@ -1,18 +1,20 @@
 """Shuffled batches from a ragged data set."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from miniflow.core.errors import InvalidError, MiniflowError, WrongTypeError
-from miniflow.core.lod import LoD, lengths_of, offsets_of
-from miniflow.core.optional import is_instance
-from miniflow.core.tensor import LoDTensor
+from miniflow.core.errors import InvalidError, MiniflowError
+from miniflow.core.lod import LoD, lengths_of, offsets_of, regrouped
+from miniflow.core.tensor import LoDTensor, NestedLists
+from miniflow.interop.arrow import columns_of, speaks_arrow
 
 
 def batches(
-    columns: Mapping[str, LoDTensor | ArrayLike],
+    columns: Any,
     size: int | None = None,
     *,
     rows: int | None = None,
@@ -22,14 +24,10 @@ def batches(
     """Cut a data set into feeds for one epoch: of `size` examples, or of at most `rows` rows.
 
     An example is one outermost sequence, or one dense row, of each column. `rows` counts the rows of
-    all ragged columns; an example that exceeds it gets a batch to itself. An Arrow table will do for
-    `columns`.
+    all ragged columns; an example that exceeds it gets a batch to itself. `columns` maps feed names to
+    anything that can be fed, or is a table of Arrow, Polars, pandas or Hugging Face.
     """
-    if is_instance(columns, "pyarrow", "Table", "RecordBatch"):
-        columns = dict(zip(columns.column_names, columns.columns, strict=True))  # type: ignore[attr-defined]
-    if not isinstance(columns, Mapping):
-        raise WrongTypeError(f"columns must map feed names to tensors, but is a {type(columns).__name__}")
-    tensors = {name: _column(name, column) for name, column in columns.items()}
+    tensors = {name: _column(name, column) for name, column in columns_of(columns, "columns").items()}
     counts = {name: tensor.count if tensor.shape else None for name, tensor in tensors.items()}
     count, *others = set(counts.values()) or {None}
     if others or count is None:
@@ -52,11 +50,31 @@ def batches(
     return feeds()
 
 
-def _column(name: str, value: LoDTensor | ArrayLike) -> LoDTensor:
+def _column(name: str, value: Any) -> LoDTensor:
+    is_list = isinstance(value, list | tuple)
     try:
-        return LoDTensor(value)
+        tensor = _from_lists(value) if is_list else LoDTensor(value)
     except MiniflowError as error:
         raise error.at(f"column {name!r}") from None
+    if not (is_list or speaks_arrow(value) or isinstance(value, NestedLists)):
+        return tensor
+    data, lod = tensor.data, tensor.lod
+    with suppress(InvalidError):  # inner lists of one length count as rows, until a variable says otherwise
+        while len(lod) > 1:
+            data, lod = regrouped(data, lod, len(lod) - 1)
+    return NestedLists.trusted(data, lod)
+
+
+def _from_lists(nested: Any) -> LoDTensor:
+    """Dense if the lists are rectangular, and otherwise with a level for each depth of lists."""
+    with suppress(InvalidError):
+        return LoDTensor(nested)
+    depth, items = 0, nested
+    while items and isinstance(items[0], list | tuple):
+        depth += 1
+        items = list(chain.from_iterable(item for item in items if isinstance(item, list | tuple)))
+    around_arrays = bool(items) and np.ndim(items[0]) > 0
+    return LoDTensor.from_sequences(nested, max(depth + around_arrays, 1))
 
 
 def _rows_per_example(lod: LoD) -> np.ndarray:

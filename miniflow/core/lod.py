@@ -1,6 +1,6 @@
 """Levels of detail: the offsets that cut a tensor's rows into sequences."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -81,3 +81,30 @@ def checked_lod(levels: Iterable[ArrayLike], shape: tuple[int, ...]) -> LoD:
             check_offsets(offsets, count, unit)
             count, unit = len(offsets) - 1, "sequences in the next level"
     return lod
+
+
+def outermost(index: int, levels: Sequence[Offsets]) -> int:
+    """The outermost sequence that holds an item of the last of these levels."""
+    for offsets in reversed(levels):
+        index = int(offsets.searchsorted(index, "right")) - 1
+    return index
+
+
+def regrouped(data: np.ndarray, lod: LoD, lod_level: int) -> tuple[np.ndarray, LoD]:
+    """The same nested lists with `lod_level` levels, if they nest that deep, and the rest as a row's axes.
+
+    Where no list is left to show the width of a row, the data has the shape (0,).
+    """
+    while len(lod) < lod_level and (data.ndim > 1 or not len(data)):
+        count, width, *row = data.shape if data.ndim > 1 else (0, 0)
+        data, lod = data.reshape(count * width, *row), (*lod, frozen(np.arange(count + 1) * width))
+    while len(lod) > lod_level:
+        lengths, lod = lengths_of(lod[-1]), lod[:-1]
+        for odd in np.flatnonzero(lengths != lengths[:1])[:1]:
+            raise InvalidError(
+                f"expected lists of one length at depth {len(lod) + 1}, but the first has {lengths[0]} items "
+                f"and one in row {outermost(odd, lod)} has {lengths[odd]}; "
+                f"lists of any length there need lod_level={len(lod) + 1}"
+            )
+        data = data.reshape(len(lengths), lengths[0], *data.shape[1:]) if len(lengths) else data.reshape(0)
+    return data, lod

@@ -23,4 +23,4 @@ def optional(module: str, purpose: str) -> Any:
 def is_instance(value: object, module: str, *classes: str) -> bool:
     """`isinstance`, without importing the module: until someone has, nothing is of its classes."""
     loaded = sys.modules.get(module)
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, name) for name in classes))
+    return loaded is not None and isinstance(value, tuple(getattr(loaded, name, ()) for name in classes))

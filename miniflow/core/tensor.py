@@ -14,7 +14,17 @@ from numpy.typing import ArrayLike, DTypeLike
 from miniflow.core.device import to_host
 from miniflow.core.dtypes import Array, as_array
 from miniflow.core.errors import InvalidError, OutOfRangeError, WrongTypeError
-from miniflow.core.lod import LoD, Offsets, checked_lod, frozen, integer_levels, offsets_of, ranges, show
+from miniflow.core.lod import (
+    LoD,
+    Offsets,
+    checked_lod,
+    frozen,
+    integer_levels,
+    offsets_of,
+    ranges,
+    regrouped,
+    show,
+)
 from miniflow.core.optional import is_instance
 from miniflow.interop import arrow, pytorch
 
@@ -26,7 +36,7 @@ class LoDTensor:
 
     `lod` holds levels of offsets, outermost first. The last level indexes the rows of `array`, and
     each other level indexes the sequences of the next. The array is not copied. It may also come
-    from Arrow, PyTorch or any library that speaks DLPack, and keeps its own LoD unless one is given.
+    from PyTorch or any library that speaks Arrow or DLPack, and keeps its own LoD unless one is given.
     """
 
     __slots__ = ("_lod", "data")
@@ -170,19 +180,30 @@ class LoDTensor:
         return f"LoDTensor({np.array2string(np.asarray(self), separator=', ', prefix='LoDTensor(')}{lod})"
 
 
+class NestedLists(LoDTensor):
+    """A tensor read from lists, which do not say how many of their levels are sequences.
+
+    `[[1, 2], [3, 4]]` is two rows or two sequences. The variable that it is fed to settles which.
+    """
+
+    __slots__ = ()
+
+
 def unpacked(value: Any, lod_level: int | None = None) -> tuple[Any, LoD]:
     """Any library's tensor as something for `as_array`, and its checked LoD.
 
-    `lod_level` settles what Arrow leaves open: which of its lists are levels.
+    `lod_level` settles what Arrow and NestedLists leave open: which of their lists are levels.
     """
+    if isinstance(value, NestedLists) and lod_level is not None:
+        return regrouped(value.data, value.lod, lod_level)
     if isinstance(value, LoDTensor):
         return value.data, value.lod
     if isinstance(value, np.ndarray | list) or is_instance(value, "cupy", "ndarray"):
         return value, ()
-    if is_instance(value, "pyarrow", "Array", "ChunkedArray"):
-        return arrow.from_arrow(value, lod_level)
     if is_instance(value, "torch", "Tensor"):
         return pytorch.from_torch(value)
+    if arrow.speaks_arrow(value):
+        return arrow.from_arrow(value, lod_level)
     return pytorch.from_dlpack(value) if hasattr(value, "__dlpack__") else value, ()
 
 

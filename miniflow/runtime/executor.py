@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from miniflow.core.registry import registry
 from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import Variable
+from miniflow.interop.arrow import columns_of
 from miniflow.runtime import forking, profiler
 from miniflow.runtime.plan import Plan
 
@@ -53,7 +54,7 @@ class Executor:
     def run(
         self,
         program: Program,
-        feed: Mapping[Any, Any] | None = None,
+        feed: Any = None,
         fetch_list: Sequence[Variable | str] | None = None,
     ) -> list[LoDTensor]:
         """Compute the fetches and apply the program's updates. A run that fails changes nothing.
@@ -92,9 +93,7 @@ class Executor:
 
 
 def _feed_dict(feed: object) -> dict[str, Any]:
-    if feed is not None and not isinstance(feed, Mapping):
-        raise WrongTypeError(f"feed must map names to values, but is a {type(feed).__name__}")
-    return dict(feed or {})
+    return {} if feed is None else columns_of(feed, "feed")
 
 
 def evaluate(function: Callable[..., Any], *values: Any, device: str = "cpu", **attrs: Any) -> Any:

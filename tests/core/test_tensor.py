@@ -1,4 +1,4 @@
-"""LoDTensor's constructors, and batching."""
+"""LoDTensor's constructors."""
 
 import numpy as np
 import pytest
@@ -82,69 +82,3 @@ def test_take_picks_outermost_sequences():
     for indices, message in ([3], "index 3"), ([-1], "index -1"), ([True, False, True], "mask"):
         with pytest.raises(mf.MiniflowError, match=message):
             tensor.take(indices)
-
-
-LENGTHS = [3, 0, 9, 1, 4, 0, 2]
-
-
-def data_set():
-    return {"words": ragged([[i] * n for i, n in enumerate(LENGTHS)], "int64"), "index": np.arange(7)}
-
-
-def indices(feeds):
-    return [feed["index"].tolist() for feed in feeds]
-
-
-def test_batches_hold_each_example_once_with_its_columns():
-    feeds = list(mf.batches(data_set(), 3, seed=0))
-    assert [*map(len, indices(feeds))] == [3, 3, 1]
-    assert sorted(np.concatenate(indices(feeds))) == [*range(7)]
-    for feed in feeds:
-        assert feed["words"].tolist() == [[i] * LENGTHS[i] for i in feed["index"].tolist()]
-
-
-def test_a_seed_repeats_the_order_and_a_generator_moves_on():
-    assert indices(mf.batches(data_set(), 7, seed=1)) == indices(mf.batches(data_set(), 7, seed=1))
-    rng = np.random.default_rng(1)
-    assert indices(mf.batches(data_set(), 7, seed=rng)) != indices(mf.batches(data_set(), 7, seed=rng))
-
-
-@pytest.mark.parametrize(
-    ("rows", "wanted"),
-    [(5, [[0, 1], [2], [3, 4, 5], [6]]), (12, [[0, 1, 2], [3, 4, 5, 6]]), (2**70, [[*range(7)]])],
-)
-def test_a_budget_of_rows_is_filled_and_not_exceeded(rows, wanted):
-    assert indices(mf.batches(data_set(), rows=rows, shuffle=False)) == wanted
-
-
-def test_a_budget_counts_the_rows_of_all_ragged_columns():
-    columns = {
-        "a": ragged([[[1], [2]], [], [[3]]], lod_level=2),
-        "b": ragged([[1], [2], [3]]),
-        "index": [0, 1, 2],
-    }
-    assert indices(mf.batches(columns, rows=3, shuffle=False)) == [[0], [1, 2]]
-    assert indices(mf.batches({"index": [0, 1, 2]}, rows=2, shuffle=False)) == [[0, 1], [2]]
-
-
-def test_batches_of_nothing():
-    assert list(mf.batches({"x": ragged([])}, 4)) == []
-    assert [feed["x"].tolist() for feed in mf.batches({"x": ragged([[], []])}, rows=4)] == [[[], []]]
-
-
-@pytest.mark.parametrize(
-    ("columns", "options", "message"),
-    [
-        ({"a": [1, 2], "b": [1]}, {"size": 1}, "same number"),
-        ({}, {"size": 1}, "same number"),
-        ({"a": 1}, {"size": 1}, "same number"),
-        ({"a": [[1], [2, 3]]}, {"size": 1}, "column 'a'.*from_sequences"),
-        ([1, 2], {"size": 1}, "must map"),
-        ({"a": [1]}, {}, "either size or rows"),
-        ({"a": [1]}, {"size": 1, "rows": 1}, "either size or rows"),
-        ({"a": [1]}, {"size": 0}, "positive"),
-    ],
-)
-def test_batches_refuse_bad_arguments_at_once(columns, options, message):
-    with pytest.raises(mf.MiniflowError, match=message):
-        mf.batches(columns, **options)

@@ -86,7 +86,7 @@ def test_lod_level_settles_which_lists_are_levels():
             LoDTensor.from_arrow(array, level)
 
 
-@pytest.mark.parametrize("value", [pa.array([["a"]]), pa.table({"x": [1]}), [[1]]])
+@pytest.mark.parametrize("value", [pa.array([["a"]]), pa.array([[{"x": 1}]]), [[1]]])
 def test_only_arrays_of_numbers(value):
     with pytest.raises(mf.MiniflowError, match="expected an Arrow array"):
         LoDTensor.from_arrow(value)
