@@ -27,6 +27,7 @@ class TorchFunction:
     def __init__(self, program: Program, inputs: Variables, outputs: Variables, scope: Scope | None) -> None:
         self.graph = _Graph(program, inputs, outputs, scope)
 
+    @torch.compiler.disable  # `torch.compile` calls it as it is, between two compiled graphs
     def __call__(self, *values: Any) -> Any:
         graph = self.graph
         if len(values) != len(graph.inputs):
@@ -76,8 +77,18 @@ class _Graph:
         self.program.for_test = program.for_test  # pruning only serves to drop the updates
         self.scope = Scope() if scope is None else scope
         self._check(program, scope is not None)
+        self._start_caches()
+
+    def _start_caches(self) -> None:
         self.executor = cache(lambda device: Executor(device, self.scope))
         self.backward_program = cache(self._differentiate)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.program, self.inputs, self.outputs, self.scope
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.program, self.inputs, self.outputs, self.scope = state
+        self._start_caches()
 
     def _check(self, program: Program, given_scope: bool) -> None:
         if not self.outputs or len(set(self.inputs)) < len(self.inputs):

@@ -1,5 +1,8 @@
 """PyTorch and DLPack."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 from support import ragged
@@ -196,3 +199,56 @@ def test_misuse_of_torch_function():
     query += 1
     with pytest.raises(RuntimeError, match="modified by an inplace"):
         out.sum().backward()
+
+
+class Pooler(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        program, pooled, weights = attention_pooling()
+        self.pool = torch_function(program, ["words", "query"], [pooled, weights])
+        self.query = torch.nn.Parameter(random(3))
+
+    def forward(self, words):
+        vectors, shares = self.pool(words, self.query * 2)
+        return (
+            vectors.tanh().sum()
+            + (shares[0] if isinstance(shares, tuple) else shares.values()).square().sum()
+        )
+
+
+def assert_pools(model, query, ragged_of=jagged):
+    for offsets in [0, 2, 2, 6], [0, 1, 4], [0, 3, 4, 5, 9]:
+        rows = random(offsets[-1], 3)
+        wanted = 0
+        for text in rows.split(np.diff(offsets).tolist()):
+            shares = (text @ query * 2).softmax(0)
+            wanted += (shares @ text).tanh().sum() + shares.square().sum()
+        got = model(ragged_of(rows, offsets))
+        torch.testing.assert_close(got, wanted)
+        torch.testing.assert_close(*(torch.autograd.grad(total, [rows, query]) for total in (got, wanted)))
+
+
+@pytest.mark.parametrize("ragged_of", [jagged, lambda rows, offsets: (rows, torch.tensor(offsets))])
+def test_ragged_input_under_torch_compile(ragged_of):
+    torch.compiler.reset()
+    model = Pooler()
+    assert_pools(torch.compile(model, backend="aot_eager"), model.query, ragged_of)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_model_that_has_run_can_be_copied(duplicate):
+    model = Pooler()
+    assert_pools(model, model.query)
+    model = duplicate(model)
+    assert_pools(model, model.query)
+
+
+def test_a_pickled_function_keeps_its_parameters_and_an_unused_input():
+    with mf.Program() as program:
+        x, unused = mf.data("x", [-1]), mf.data("unused", [-1])
+        out = x * mf.parameter("w", [])
+    scope = mf.Scope()
+    scope["w"] = 3
+    function = pickle.loads(pickle.dumps(torch_function(program, [x, unused], out, scope)))
+    scope["w"] = 5
+    assert function(torch.ones(2), torch.ones(1)).tolist() == [3, 3]
