@@ -8,10 +8,10 @@ https://github.com/hpclab/rankeval. The last line printed is NDCG@10.
 """
 
 import argparse
-import fileinput
 from pathlib import Path
 
 import numpy as np
+from text_files import read_lines
 from tqdm import trange
 
 import miniflow as mf
@@ -26,25 +26,29 @@ Queries = dict[str, mf.LoDTensor]
 def parse(label: str, *pairs: str) -> tuple[int, np.ndarray]:
     """A result's query, and a row of its label and its features. Those left out are 0."""
     values = dict(pair.split(":") for pair in pairs)
+    if len(values) < len(pairs):
+        raise ValueError("a feature is given twice")
     query = int(values.pop("qid"))
     row = np.array([label, *(values.pop(str(number + 1), 0) for number in range(FEATURES))], float)
     if values:
         raise ValueError(f"there is no feature {min(values)}")
+    for column in np.flatnonzero(~np.isfinite(row))[:1]:
+        raise ValueError(f"feature {column} is {row[column]}" if column else f"the label is {label}")
     return query, row
 
 
 def read(path: Path) -> Queries:
     """Lines of `label qid:N 1:value 2:value ...`, grouped by query."""
     queries: dict[int, list[np.ndarray]] = {}
-    with fileinput.hook_compressed(path, "r", encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
-            if fields := line.partition("#")[0].split():
-                try:
-                    query, row = parse(*fields)
-                except (KeyError, ValueError) as error:
-                    expected = f"`label qid:N 1:value ... {FEATURES}:value`"
-                    raise SystemExit(f"{path}:{number}: expected {expected} ({error!r})") from None
-                queries.setdefault(query, []).append(row)
+    for number, line in enumerate(read_lines(path), 1):
+        if fields := line.partition("#")[0].split():
+            try:
+                query, row = parse(*fields)
+            except (KeyError, ValueError) as error:
+                expected = f"`label qid:N 1:value ... {FEATURES}:value`"
+                found = f"found {line[:30]!r}... ({error!r})"
+                raise SystemExit(f"{path}:{number}: expected {expected}, but {found}") from None
+            queries.setdefault(query, []).append(row)
     if not queries:
         raise SystemExit(f"{path} has no results")
     table = mf.LoDTensor.from_sequences(list(queries.values()))

@@ -12,12 +12,12 @@ https://github.com/PolyAI-LDN/task-specific-datasets (Casanueva et al., 2020; CC
 
 import argparse
 import csv
-import gzip
 import re
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
+from text_files import read_lines
 from tqdm import trange
 
 import miniflow as mf
@@ -32,9 +32,13 @@ def read(folder: Path, split: str) -> np.ndarray:
     path = next(filter(Path.exists, [folder / f"{split}.csv", folder / f"{split}.csv.gz"]), None)
     if not path:
         raise SystemExit(f"expected {split}.csv or {split}.csv.gz in {folder}")
-    with (gzip.open if path.suffix == ".gz" else open)(path, "rt", encoding="utf-8-sig", newline="") as file:
-        reader = csv.reader(file, skipinitialspace=True)
+    lines = read_lines(path)
+    delimiter = max(",;\t|", key=next(filter(str.strip, lines), "").count)  # the one that the header uses
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    try:
         rows = [(reader.line_num, cells) for row in reader if any(cells := [cell.strip() for cell in row])]
+    except csv.Error as error:
+        raise SystemExit(f"{path}:{reader.line_num}: {error}; is a quotation left open?") from None
     header = [name.lower() for name in rows.pop(0)[1]] if rows else []
     if not rows or not {"text", "category"} <= set(header):
         raise SystemExit(f"{path}: expected the header text,category and then rows, but it begins {header}")

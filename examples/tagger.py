@@ -11,12 +11,13 @@ https://github.com/UniversalDependencies/UD_English-EWT (Silveira et al., 2014; 
 """
 
 import argparse
-import gzip
+import re
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+from text_files import read_lines
 from tqdm import trange
 
 import miniflow as mf
@@ -25,6 +26,7 @@ from miniflow import layers as L
 CHAR_WIDTH, CHAR_STATE, WORD_WIDTH, WORD_STATE = 32, 64, 64, 128
 EPOCHS, BATCH, RATE, DROPOUT, WORD_DROPOUT = 12, 32, 0.005, 0.4, 0.2
 UNKNOWN = 0
+NOT_A_WORD = re.compile(r"#|\d+-\d+\t|\d+\.[1-9]\d*\t")  # a comment, a multiword token or an empty node
 
 Sentence = list[tuple[str, str]]  # words, with their tags
 Columns = dict[str, mf.LoDTensor]
@@ -35,15 +37,15 @@ def read(folder: Path, split: str) -> list[Sentence]:
     if len(paths) != 1:
         raise SystemExit(f"expected one *-{split}.conllu or .conllu.gz in {folder}, but found {len(paths)}")
     sentences: list[Sentence] = [[]]
-    with (gzip.open if paths[0].suffix == ".gz" else open)(paths[0], "rt", encoding="utf-8-sig") as file:
-        for number, line in enumerate(file, 1):
-            fields = line.rstrip("\n").split("\t")
-            if not line.strip():
-                sentences.append([])
-            elif len(fields) != 10 and not line.startswith("#"):
-                raise SystemExit(f"{paths[0]}:{number}: expected 10 columns, but found {len(fields)}")
-            elif fields[0].isdecimal():  # not a comment, a multiword token or an empty node
-                sentences[-1].append((fields[1], fields[3]))
+    for number, line in enumerate(map(str.strip, read_lines(paths[0])), 1):
+        if not line:
+            sentences.append([])
+        elif not NOT_A_WORD.match(line):
+            fields, position = [field.strip() for field in line.split("\t")], len(sentences[-1]) + 1
+            if len(fields) != 10 or fields[0] != str(position) or not fields[3]:
+                expected = f"word {position} of a sentence and its tag, in 10 columns between tabs"
+                raise SystemExit(f"{paths[0]}:{number}: expected {expected}, but found {line[:60]!r}")
+            sentences[-1].append((fields[1], fields[3]))
     if not any(sentences):
         raise SystemExit(f"{paths[0]} has no sentences")
     return list(filter(None, sentences))

@@ -30,7 +30,7 @@ def test_it_learns_from_gzipped_and_plain_files(tmp_path, monkeypatch, capsys):
 
 
 def test_it_groups_scattered_results_after_a_byte_order_mark(tmp_path):
-    (tmp_path / "train.txt").write_text("2 qid:7 1:1\n1 qid:3 136:1\n0 qid:7\n", "utf-8-sig")
+    (tmp_path / "train.txt").write_text("2\tqid:7\t1:1\n1 qid:3 136:1\n0 qid:7\n", "utf-8-sig")
     queries = read(tmp_path / "train.txt")
     assert queries["label"].tolist() == [[[2], [0]], [[1]]]
     assert np.argwhere(queries["features"].data).tolist() == [[0, 0], [2, 135]]
@@ -44,6 +44,11 @@ def test_it_groups_scattered_results_after_a_byte_order_mark(tmp_path):
         ("1 qid:1 137:5", "no feature 137"),
         ("1 1:5 2:5", "KeyError.*qid"),
         ("1 qid:1 1:0,5", "0,5"),
+        ("1 qid:1 2:nan", r"train\.txt:1: .*feature 2 is nan"),
+        ("1 qid:1 2:1e999", "feature 2 is inf"),
+        ("nan qid:1 2:1", "label is nan"),
+        ("1 qid:1 2:1 2:3", "given twice"),
+        ("1;qid:1;2:1", "found '1;qid:1;2:1'"),
     ],
 )
 def test_it_names_what_it_cannot_read(tmp_path, text, message):

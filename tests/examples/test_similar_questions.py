@@ -30,7 +30,7 @@ def test_it_learns_from_plain_and_gzipped_files(tmp_path, capsys):
 def test_it_names_a_missing_or_foreign_file(tmp_path):
     with pytest.raises(SystemExit, match=r"train\.csv or train\.csv\.gz"):
         main(tmp_path, validate=False)
-    (tmp_path / "train.csv").write_text("text;category\nhello;greeting\n")
+    (tmp_path / "train.csv").write_text("question,answer\nhello,greeting\n")
     with pytest.raises(SystemExit, match="header"):
         main(tmp_path, validate=False)
 
@@ -45,3 +45,11 @@ def test_it_names_a_row_with_too_many_or_too_few_values(tmp_path, row):
     (tmp_path / "train.csv").write_text(f"text,category\n{row}\n")
     with pytest.raises(SystemExit, match=r"train\.csv:2: .*Lost"):
         read(tmp_path, "train")
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_it_takes_the_headers_delimiter(tmp_path, delimiter):
+    rows = [["Lost, or stolen; help", "card"], ["One, two, three", "count"]]
+    with open(tmp_path / "train.csv", "w", newline="") as file:
+        csv.writer(file, delimiter=delimiter).writerows([["text", "category"], *rows])
+    assert read(tmp_path, "train").tolist() == rows

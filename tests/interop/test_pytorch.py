@@ -210,10 +210,8 @@ class Pooler(torch.nn.Module):
 
     def forward(self, words):
         vectors, shares = self.pool(words, self.query * 2)
-        return (
-            vectors.tanh().sum()
-            + (shares[0] if isinstance(shares, tuple) else shares.values()).square().sum()
-        )
+        shares = shares[0] if isinstance(shares, tuple) else shares.values()
+        return vectors.tanh().sum() + shares.square().sum()
 
 
 def assert_pools(model, query, ragged_of=jagged):

@@ -40,7 +40,11 @@ class Exporter:
         return Exporter(self.held[name])
 
 
-def shuffled_pandas(columns):
+def polars_frame(columns):
+    return import_module("polars").DataFrame(columns)
+
+
+def indexed_pandas_frame(columns):
     frame = import_module("pandas").DataFrame(columns)
     return frame.set_axis([f"example {number}" for number in range(len(frame))])
 
@@ -55,10 +59,8 @@ TABLES = [
     pytest.param(pa.table, id="table"),
     pytest.param(pa.record_batch, id="record batch"),
     pytest.param(lambda columns: Exporter(pa.table(columns)), id="interface"),
-    pytest.param(
-        lambda c: import_module("polars").DataFrame(c), id="polars", marks=pytest.mark.needs("polars")
-    ),
-    pytest.param(shuffled_pandas, id="pandas", marks=pytest.mark.needs("pandas")),
+    pytest.param(polars_frame, id="polars", marks=pytest.mark.needs("polars")),
+    pytest.param(indexed_pandas_frame, id="pandas", marks=pytest.mark.needs("pandas")),
     pytest.param(shuffled_dataset, id="datasets", marks=pytest.mark.needs("datasets")),
 ]
 
@@ -106,9 +108,8 @@ def test_a_null_is_an_error(table_of, column):
 
 @pytest.mark.parametrize("table_of", TABLES)
 def test_a_table_of_single_numbers_is_a_matrix(table_of):
-    assert fed({"x": table_of({"a": [1, 2], "b": [0.5, 3]})}, {"x": ([-1, 2], 0)}) == {
-        "x": [[1, 0.5], [2, 3]]
-    }
+    table = table_of({"a": [1, 2], "b": [0.5, 3]})
+    assert fed({"x": table}, {"x": ([-1, 2], 0)}) == {"x": [[1, 0.5], [2, 3]]}
     with pytest.raises(mf.MiniflowError, match=r"column 'ids'.*one column at a time"):
         mf.LoDTensor(table_of(COLUMNS))
 
