@@ -30,10 +30,10 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("--json", action="store_true", help="print the test figures as one JSON object")
     demo.set_defaults(command=_demo)
 
-    about = "list the ops by device and dtype, or describe one"
+    about = "list the ops by device and dtype, or describe one op or layer"
     ops = commands.add_parser("ops", help=about, description=about)
     choice = ops.add_mutually_exclusive_group()
-    choice.add_argument("op", nargs="?", help="an op to describe, such as cos_sim")
+    choice.add_argument("op", nargs="?", help="an op or layer to describe, such as cos_sim or fc")
     choice.add_argument("--markdown", action="store_true", help="print the reference page, docs/ops.md")
     ops.set_defaults(command=_ops)
     return parser

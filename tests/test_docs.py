@@ -10,8 +10,6 @@ from xml.etree import ElementTree
 import pytest
 from support import BLOCK, ROOT, blocks
 
-from miniflow.display import catalog
-
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RELEASED = sorted((ROOT / "tests/released_docs").glob("*.md"))  # the Python blocks of release 0.1.0's pages
 OPTIONAL = re.compile(r"^(?:import|from) (torch|polars|pandas|datasets)\b", re.MULTILINE)
@@ -57,11 +55,6 @@ def test_blocks_run_in_order(source, tmp_path, request):
 def test_links_lead_to_files(page):
     targets = re.findall(r"\]\((?!\w+:|#)([^)#]+)", BLOCK.sub("", page.read_text("utf-8")))
     assert [target for target in targets if not (page.parent / target).exists()] == []
-
-
-def test_the_op_reference_is_fresh():
-    fresh = (ROOT / "docs/ops.md").read_text("utf-8") == catalog.markdown() + "\n"
-    assert fresh, "run: python -m miniflow ops --markdown > docs/ops.md"
 
 
 def test_the_guides_op_takes_at_most_40_lines():

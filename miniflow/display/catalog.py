@@ -1,24 +1,29 @@
-"""Describes the registered ops, for `miniflow ops` and for docs/ops.md."""
+"""Describes the layers and the registered ops, for `miniflow ops` and for docs/ops.md."""
 
 import inspect
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
+from miniflow import distributed, layers
 from miniflow.core.dtypes import DTYPES, FLOATS
+from miniflow.core.errors import not_found
 from miniflow.core.op import Op
 from miniflow.core.registry import DEVICES, registry
 
 _BOUNDS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 
 _PREFACE = """\
-# Ops
+# Layers and ops
 
 This page is generated: `python -m miniflow ops --markdown > docs/ops.md` writes it again.
-`miniflow ops` prints the table, and `miniflow ops cos_sim` one op.
+`miniflow ops` prints the table of kernels, and `miniflow ops cos_sim` one entry.
 
-Call an op as `layers.<op>(...)`, or by slot as `mf.append_op("<op>", inputs, attrs)`. The table gives the
-dtypes that each device has kernels for. The CUDA kernels have not run on a real GPU."""
+`L` is `miniflow.layers`. Most layers are one op of the same name. A composite is built from ops, and may own
+parameters. An op that no function calls directly is shown as `mf.append_op(type, inputs, attrs)`, with its
+required arguments. That form suits every op, and returns a variable for each output slot.
+
+The table gives the dtypes that each device has kernels for. The CUDA kernels have not run on a real GPU."""
 
 
 def _ops() -> list[Op]:
@@ -68,9 +73,33 @@ def _type_name(annotation: Any) -> str:
     return "None" if annotation is type(None) else annotation.__name__ if plain else str(annotation)
 
 
-def _signature(op: Op) -> str:
-    bare = [parameter.replace(annotation=parameter.empty) for parameter in op.signature.parameters.values()]
-    return f"{op.type}{inspect.Signature(bare)}"
+def _functions() -> dict[str, tuple[str, Callable[..., Any]]]:
+    """What users call to build a graph, by name: (how they spell its module, the function)."""
+    found = {name: ("mf.distributed", f) for name, f in vars(distributed).items() if isinstance(f, Op)}
+    return found | {name: ("L", f) for name, f in vars(layers).items() if callable(f) and name[0] != "_"}
+
+
+def _call(name: str, function: Callable[..., Any]) -> str:
+    bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    return f"{name}{inspect.Signature(bare)}"
+
+
+def _call_by_slot(op: Op) -> str:
+    inputs = [f'"{name}": {slot.parameter}' for name, slot in op.slots.items() if not slot.optional]
+    attrs = [f'"{name}": {name}' for name, (_, default) in op.attributes.items() if default is ...]
+    arguments = [f"{{{', '.join(items)}}}" for items in ([inputs, attrs] if attrs else [inputs])]
+    return f'mf.append_op("{op.type}", {", ".join(arguments)})'
+
+
+def _calls(name: str) -> list[tuple[str, str]]:
+    """Each way to call this name, with its description. A composite may share the name of an op."""
+    module, function = _functions().get(name, ("", None))
+    op, calls = registry.ops.get(name), []
+    if function:
+        calls.append((_call(f"{module}.{name}", function), inspect.getdoc(function) or ""))
+    if op and op is not function:
+        calls.append((_call_by_slot(op), inspect.getdoc(op.infer) or ""))
+    return calls
 
 
 def _facts(op: Op) -> list[tuple[str, str]]:
@@ -96,20 +125,31 @@ def table() -> str:
     return _aligned([["op", *DEVICES, "gradient"], *map(_row, _ops())])
 
 
-def describe(type: str) -> str:
-    """One op's slots, attributes, gradient and kernels."""
-    op = registry.owner(type)
-    facts = _aligned([*_facts(op), *((device, _dtypes(op.type, device)) for device in DEVICES)])
-    return "\n\n".join(filter(None, [_signature(op), inspect.getdoc(op.infer), facts]))
+def describe(name: str) -> str:
+    """How to call a layer or an op; and an op's slots, attributes, gradient and kernels."""
+    known = [*_functions(), *(op.type for op in _ops())]
+    name = name if name in known else name.removesuffix("_grad")  # a grad op is described with its op
+    if name not in known:
+        raise not_found("layer or op", name, known)
+    parts = [part for call in _calls(name) for part in call]
+    if op := registry.ops.get(name):
+        parts.append(_aligned([*_facts(op), *((device, _dtypes(op.type, device)) for device in DEVICES)]))
+    return "\n\n".join(filter(None, parts))
 
 
 def markdown() -> str:
     """The reference page. It leaves out plugins' ops."""
-    ops = [op for op in _ops() if op.infer.__module__.startswith("miniflow.")]
-    rows = [["op", *DEVICES, "gradient"], ["---"] * (len(DEVICES) + 2)]
-    rows += [[f"[{op.type}](#{op.type})", *_row(op)[1:]] for op in ops]
+    ops = {op.type: op for op in _ops() if op.infer.__module__.startswith("miniflow.")}
+    names = sorted({*ops, *_functions()})
+    rows = [["name", *DEVICES, "gradient"], ["---"] * (len(DEVICES) + 2)]
+    for name in names:
+        cells = _row(ops[name])[1:] if name in ops else ["composite"] * len(DEVICES) + ["from other ops"]
+        rows.append([f"[{name}](#{name})", *cells])
     parts = [_PREFACE, "\n".join(f"| {' | '.join(row)} |" for row in rows)]
-    for op in ops:
-        facts = "\n".join(f"- {name}: {fact}" for name, fact in _facts(op))
-        parts += [f"## {op.type}", f"`{_signature(op)}`", inspect.getdoc(op.infer) or "", facts]
-    return "\n\n".join(parts)
+    for name in names:
+        parts.append(f"## {name}")
+        for call, description in _calls(name):
+            parts += [f"`{call}`", description]
+        if name in ops:
+            parts.append("\n".join(f"- {topic}: {fact}" for topic, fact in _facts(ops[name])))
+    return "\n\n".join(filter(None, parts))

@@ -1,0 +1,81 @@
+"""docs/ops.md is fresh and whole, and each call that it shows works as it is written."""
+
+import inspect
+import re
+
+import pytest
+from support import ROOT
+
+import miniflow as mf
+from miniflow import layers as L
+from miniflow.display import catalog
+from miniflow.testing.references import known
+from miniflow.testing.sampling import Case
+
+PAGE = (ROOT / "docs/ops.md").read_text("utf-8")
+CALLS = re.findall(r"^`((?:L|mf)\.[\w.]+)(\(.*\))`$", PAGE, re.MULTILINE)
+FUNCTIONS = {name: signature for name, signature in CALLS if name != "mf.append_op"}
+BY_SLOT = {arguments.split('"')[1]: name + arguments for name, arguments in CALLS if name == "mf.append_op"}
+SIZES = {"L.embedding": [9, 4], "L.dynamic_lstm": 12}
+
+
+def declared(held):
+    if isinstance(held, tuple):
+        return [*map(declared, held)]
+    return mf.data(f"input {id(held)}", held.shape, held.dtype, len(held.lod))
+
+
+def sample_arguments(op):
+    """The op's first sample as variables and attributes, by parameter name."""
+    case = Case.of(op, known(op)[0][0])
+    return {op.slots[slot].parameter: declared(held) for slot, held in case.inputs.items()} | case.attrs
+
+
+def composite_arguments(name):
+    rows, ids = mf.data("rows", [-1, 12], lod_level=1), mf.data("ids", [-1], "int64", lod_level=1)
+    numbers = {"size": SIZES.get(name, 4), "num_filters": 4, "num_heads": 2, "num_layers": 1}
+    return {"x": rows, "input": rows, "ids": ids} | numbers
+
+
+def test_the_reference_is_fresh():
+    fresh = catalog.markdown() + "\n" == PAGE
+    assert fresh, "run: python -m miniflow ops --markdown > docs/ops.md"
+
+
+def test_every_layer_and_op_is_shown():
+    assert {f"L.{name}" for name, value in vars(L).items() if callable(value)} <= FUNCTIONS.keys()
+    built_in = {type for type, op in mf.registry.ops.items() if op.infer.__module__.startswith("miniflow.")}
+    assert built_in <= {name.rpartition(".")[2] for name in FUNCTIONS} | BY_SLOT.keys()
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_takes_the_arguments_shown(name):
+    function = eval(name, {"L": L, "mf": mf})
+    shown = inspect.signature(eval(f"lambda {FUNCTIONS[name][1:-1]}: None", {"inf": float("inf")}))
+    for by_name in False, True:
+        with mf.Program() as program:
+            is_op = isinstance(function, type(L.mean))
+            values = sample_arguments(function) if is_op else composite_arguments(name)
+            call = shown.bind(**{key: value for key, value in values.items() if key in shown.parameters})
+            call.apply_defaults()
+            if by_name:
+                function(**dict(zip(shown.parameters, call.args, strict=False)), **call.kwargs)
+            else:
+                function(*call.args, **call.kwargs)
+        assert program.operations
+
+
+@pytest.mark.parametrize("type", BY_SLOT)
+def test_a_call_by_slot_runs_as_shown(type):
+    op = mf.registry.op(type)
+    with mf.Program():
+        outputs = eval(BY_SLOT[type], {"mf": mf} | sample_arguments(op))
+    assert set(op.outputs) <= outputs.keys()
+
+
+def test_a_composite_is_described_before_the_op_of_its_name():
+    assert catalog.describe("fc").startswith("L.fc(x, size")
+    assert re.search(
+        r'^L\.dropout\(x, dropout_prob.*^mf\.append_op\("dropout"', catalog.describe("dropout"), re.M | re.S
+    )
+    assert catalog.describe("cos_sim_grad") == catalog.describe("cos_sim")
