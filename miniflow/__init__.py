@@ -1,5 +1,10 @@
 """miniflow: operators, gradients and fast kernels for variable-length sequences, without padding."""
 
+import sys
+
+if sys.platform == "win32":
+    raise ImportError("miniflow does not run on Windows; use it under WSL (Windows Subsystem for Linux)")
+
 from miniflow import distributed, interop, jit, kernels, layers, optimizer, testing
 from miniflow.backward import append_backward, gradients
 from miniflow.batching import batches
