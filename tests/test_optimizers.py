@@ -199,3 +199,17 @@ def test_bad_settings_are_refused_and_leave_the_program_as_it_was(make, message)
         with pytest.raises(mf.MiniflowError, match=message):
             make().minimize(loss)
     assert len(program.variables) == 2
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_weight_decay_leaves_an_infinity(name, device):
+    start = np.zeros((4, 2))
+    start[3, 0] = -np.inf  # tag 1 is never followed by tag 0
+    with mf.Program() as program:
+        scores, tags = mf.data("scores", [-1, 2], lod_level=1), mf.data("tags", [-1], "int64", lod_level=1)
+        loss = L.mean(L.linear_chain_crf(scores, mf.parameter("moves", [4, 2], init=start), tags))
+        OPTIMIZERS[name](0.1, weight_decay=0.1).minimize(loss)
+    executor, feed = mf.Executor(device), {"scores": [[[1, 0], [0, 1]]], "tags": [[0, 1]]}
+    losses = [float(executor.run(program, feed, [loss])[0]) for _ in range(3)]
+    moves = np.asarray(executor.scope["moves"])
+    assert 0 < losses[2] < losses[0] and moves[3, 0] == -np.inf and np.isfinite(moves).sum() == 7

@@ -4,7 +4,7 @@ An optimizer is a rule from a gradient and up to two moments to a direction and 
 round it, for dense and sparse gradients, are shared. Attributes are compiled in, as `attrs`.
 """
 
-from math import sqrt
+from math import inf, sqrt
 from types import SimpleNamespace
 from typing import Any
 
@@ -59,10 +59,12 @@ def step(
 ) -> Any:
     """The new parameter and moments."""
     decay = attrs.weight_decay
+    decaying = p if abs(p) < inf else 0.0  # an infinity, such as a CRF's forbidden move, stays as it is
     direction, first, second = attrs.rule(
-        g + decay * p if decay and not attrs.decoupled else g, m, v, (power1, power2), attrs
+        g + decay * decaying if decay and not attrs.decoupled else g, m, v, (power1, power2), attrs
     )
-    return p - rate * (direction + decay * p if decay and attrs.decoupled else direction), first, second
+    change = direction + decay * decaying if decay and attrs.decoupled else direction
+    return p - rate * change, first, second
 
 
 @jit.helper

@@ -1,7 +1,7 @@
 """Parameter updates. An output `SOut` replaces the input `S` in the scope, if that is a parameter.
 
-Every update first adds `weight_decay * p` to the gradient. A sparse gradient gives the same result as a
-dense one, unless `lazy` is set: then the rows that it lacks are left alone.
+Every update first adds `weight_decay * p` to the gradient, where `p` is finite. A sparse gradient gives the
+same result as a dense one, unless `lazy` is set: then the rows that it lacks are left alone.
 """
 
 from typing import Annotated

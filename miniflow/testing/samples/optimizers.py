@@ -8,21 +8,25 @@ STEP = floats(4, 3), floats(4, 3), [0.1]  # the parameter, its gradient and the 
 ADAM = *STEP, floats(4, 3), floats(4, 3, low=0), [0.81], [0.9025], 0.9, 0.95
 
 
+def _decay(param: Value, weight_decay: float) -> np.ndarray:
+    return weight_decay * np.where(np.isinf(param), 0, param)
+
+
 @reference("sgd", Sample(*STEP), Sample(*STEP, weight_decay=0.5))
 def sgd(param: Value, grad: Value, learning_rate: Value, weight_decay: float) -> object:
-    return param - learning_rate.item() * (grad + weight_decay * param)
+    return param - learning_rate.item() * (grad + _decay(param, weight_decay))
 
 
 @reference("momentum", Sample(*STEP, floats(4, 3), 0.9), Sample(*STEP, floats(4, 3), 0.5, True, 0.5))
 def momentum(param: Value, grad: Value, learning_rate: Value, velocity: Value, **attrs: Any) -> object:
-    g = grad + attrs["weight_decay"] * param
+    g = grad + _decay(param, attrs["weight_decay"])
     v = attrs["mu"] * velocity + g
     return param - learning_rate.item() * (g + attrs["mu"] * v if attrs["use_nesterov"] else v), v
 
 
 @reference("adagrad", Sample(*STEP, floats(4, 3, low=0), epsilon=0.01, weight_decay=0.5))
 def adagrad(param: Value, grad: Value, learning_rate: Value, moment: Value, **attrs: Any) -> object:
-    g = grad + attrs["weight_decay"] * param
+    g = grad + _decay(param, attrs["weight_decay"])
     total = moment + g * g
     return param - learning_rate.item() * g / (np.sqrt(total) + attrs["epsilon"]), total
 
@@ -38,7 +42,7 @@ def adam(
     beta2_pow: Value,
     **attrs: Any,
 ) -> object:
-    beta1, beta2, decay = attrs["beta1"], attrs["beta2"], attrs["weight_decay"] * param
+    beta1, beta2, decay = attrs["beta1"], attrs["beta2"], _decay(param, attrs["weight_decay"])
     g = grad if attrs["decoupled"] else grad + decay
     m, v = beta1 * moment1 + (1 - beta1) * g, beta2 * moment2 + (1 - beta2) * g * g
     direction = m / (1 - beta1_pow.item()) / (np.sqrt(v / (1 - beta2_pow.item())) + attrs["epsilon"])
