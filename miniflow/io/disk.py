@@ -1,5 +1,6 @@
 """Replacing a file atomically and durably."""
 
+import errno
 import glob
 import os
 import platform
@@ -33,6 +34,8 @@ def replacing(path: Path) -> Iterator[Path]:
     target = Path(os.path.realpath(path))  # a link keeps pointing at the file
     if target.exists() and not target.is_file():
         raise FileError("it is not a regular file")
+    if target.exists() and not os.access(target, os.W_OK):  # renaming would ask only the directory
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
     prefix = f".miniflow-saving-{platform.node()}-"
     _remove_abandoned(target.parent, prefix)
     # A directory, since the writer may make temporary files of its own.

@@ -4,7 +4,9 @@ import math
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -213,6 +215,26 @@ def test_saving_keeps_links_and_permissions(path, tmp_path):
     assert "table" in mf.load(path)[1] and path.stat().st_mode & 0o777 == 0o640
 
 
+def test_a_protected_file_is_kept():
+    with tempfile.TemporaryDirectory() as directory:  # pytest's own is closed to other users
+        os.chmod(directory, 0o777)
+        mf.save(path := Path(directory, "model"), model(), mf.Scope())
+        old = path.read_bytes()
+        path.chmod(0o444)
+        printed = run_python(f"""
+            import os, miniflow as mf
+            saved = mf.load({str(path)!r})
+            mf.save({str(path)!r} + ".copy", *saved)  # imports all that saving needs
+            if os.getuid() == 0:  # root may write anything
+                os.setuid(65534)
+            try:
+                mf.save({str(path)!r}, mf.Program(), mf.Scope())
+            except mf.MiniflowError as error:
+                print(error)
+        """)
+        assert "Permission denied" in printed and path.read_bytes() == old
+
+
 def test_files_that_are_not_whole_or_not_ours(path):
     with pytest.raises(FileNotFoundError, match="cannot load"):
         mf.load(path)
@@ -234,7 +256,7 @@ def test_files_that_are_not_whole_or_not_ours(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda r, t: r.update(version=2, program="anything"), "newer format version 2"),
+        (lambda r, t: r.update(version=99, program="anything"), "newer format version 99"),
         (lambda r, t: r["program"].pop("feeds"), "damaged.*program.feeds"),
         (lambda r, t: t.pop("table"), "'table' is missing"),
         (lambda r, t: r["program"]["parameters"][0].update(shape=[2**40, 4]), "cannot load"),
