@@ -8,7 +8,7 @@ if sys.platform == "win32":
 from miniflow import distributed, interop, jit, kernels, layers, optimizer, testing
 from miniflow.backward import append_backward, gradients
 from miniflow.batching import batches
-from miniflow.core import initializer
+from miniflow.core import initializer, pickling
 from miniflow.core.context import ExecutionContext
 from miniflow.core.dims import Dim, agree, check
 from miniflow.core.dtypes import FLOATS, INTS

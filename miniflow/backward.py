@@ -23,7 +23,7 @@ def gradients(
 
     `target_gradients` weights each target's elements, and defaults to ones.
     """
-    program = current_program(*_listed(targets))
+    program = current_program(*_listed(targets), *_listed(inputs), *_listed(target_gradients))
     wrt = _float_variables(program, inputs)
     with program.building("backward"):
         found = _backward(program, _float_variables(program, targets), wrt, target_gradients)
@@ -37,7 +37,7 @@ def append_backward(
     loss: Variable, parameters: Sequence[Variable | str] | None = None
 ) -> list[tuple[Variable, Variable]]:
     """Differentiate a loss. Returns (parameter, gradient) for each given or trainable one that it uses."""
-    program = current_program(loss)
+    program = current_program(loss, *_listed(parameters))
     (loss,) = _float_variables(program, [loss])
     if product(loss.dims).size not in (1, None):
         raise InvalidError(f"the loss must be one number, but {loss!r} is not; take its mean first")
@@ -53,7 +53,7 @@ def _listed(items: object) -> list:
 
 
 def _float_variables(program: Program, items: object) -> list[Variable]:
-    variables = [program.var(item) for item in _listed(items)]
+    variables = [program.var(item).original for item in _listed(items)]
     for variable in variables:
         if variable.dtype not in FLOATS:
             raise WrongTypeError(f"only float variables have gradients, but got {variable!r}")

@@ -58,7 +58,7 @@ class Optimizer:
     # To fetch, once the updates are appended: the step's rate, and with `clip_norm` the norm before clipping.
     rate: Variable = field(init=False, repr=False)
     grad_norm: Variable = field(init=False, repr=False)
-    _state_names: dict[tuple[Variable, str], str] = field(init=False, repr=False, default_factory=dict)
+    _state: dict[tuple[Variable, str], Parameter] = field(init=False, repr=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.learning_rate, Variable) or callable(self.learning_rate)):
@@ -66,7 +66,7 @@ class Optimizer:
 
     def minimize(self, loss: Variable, parameters: Sequence[Variable | str] | None = None) -> Pairs:
         """Make every run of the loss's program a training step. Returns (parameter, gradient) pairs."""
-        with current_program(loss).building("optimize"):
+        with current_program(loss, self.learning_rate).building("optimize"):
             pairs = append_backward(loss, parameters)
             self.apply_gradients(pairs)
         return pairs
@@ -79,14 +79,14 @@ class Optimizer:
         for param in params:
             if not isinstance(param, Parameter):
                 raise InvalidError(f"only parameters can be trained, but got {param!r}")
-        with current_program(*params).building("optimize"):
+        with current_program(*params, *grads, self.learning_rate).building("optimize"):
             self.rate = self._rate(params[0])
             rates = {dtype: cast(self.rate, dtype) for dtype in sorted({param.dtype for param in params})}
             for param, grad in zip(params, self._clipped(grads), strict=True):
                 self.update(param, grad, rates[param.dtype])
 
     def _rate(self, first: Variable) -> Variable:
-        """A schedule's counter is kept with the first parameter, so it is shared and restored as that is."""
+        """A schedule's counter is named after the first parameter. `core.owners` knows it by its ops."""
         given = self.learning_rate
         if callable(given):
             step = parameter(current_program().unique_name(f"{first.name}@step"), [], "int64")
@@ -111,10 +111,14 @@ class Optimizer:
         self, param: Variable, name: str, init: float = 0.0, shape: Sequence[int] | None = None
     ) -> Variable:
         """A value kept for a parameter, as `<parameter>@<name>`; numbered if another optimizer has that."""
-        if (param, name) not in self._state_names:
-            self._state_names[param, name] = current_program().unique_name(f"{param.name}@{name}")
-        sizes = param.shape if shape is None else shape
-        return parameter(self._state_names[param, name], sizes, param.dtype, init, trainable=False)
+        program = current_program()
+        if self._state.get((param, name)) not in program:
+            unique, sizes = (
+                program.unique_name(f"{param.name}@{name}"),
+                param.shape if shape is None else shape,
+            )
+            self._state[param, name] = parameter(unique, sizes, param.dtype, init, trainable=False)
+        return self._state[param, name]
 
 
 class SGD(Optimizer):

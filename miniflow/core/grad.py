@@ -27,6 +27,11 @@ class GradOp:
         self.forward = forward
 
     def append(self, forward: Operation, inputs: Slots, wrt: Sequence[str]) -> Operation:
+        operation = self.operation(forward, inputs, wrt)
+        current_program().append(operation)
+        return operation
+
+    def operation(self, forward: Operation, inputs: Slots, wrt: Sequence[str]) -> Operation:
         outputs: Slots = {}
         for slot in wrt:
             held = forward.inputs[slot]
@@ -36,9 +41,7 @@ class GradOp:
         # The forward op may be pruned, so its checks are made here too.
         known = forward.inference
         inference = Inference(self.type, known.location, list(known.agreements), list(known.checks))
-        operation = Operation(self, inputs, outputs, forward.attrs, inference, forward)
-        current_program().append(operation)
-        return operation
+        return Operation(self, inputs, outputs, forward.attrs, inference, forward)
 
 
 @dataclass

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from miniflow.core.errors import MiniflowError
+from miniflow.core.errors import InvalidError, MiniflowError
 
 if TYPE_CHECKING:
     from miniflow.core.dims import Dim
@@ -58,3 +58,22 @@ def side_outputs(**slots: Variable) -> None:
     """Give the op being inferred more outputs, which `append_op` returns but a plain call does not."""
     if inference := current_inference.get():
         inference.side_outputs.update(slots)
+
+
+_restoring: ContextVar[bool] = ContextVar("restoring", default=False)
+
+
+@contextmanager
+def restoring() -> Iterator[None]:
+    """Infer operations that were built before, from a file or a pickle."""
+    token = _restoring.set(True)
+    try:
+        yield
+    finally:
+        _restoring.reset(token)
+
+
+def refuse_mistake(message: str) -> None:
+    """Refuse a call that could run, but is hardly what was meant. A saved program with one still opens."""
+    if not _restoring.get():
+        raise InvalidError(message)

@@ -40,6 +40,9 @@ class Xavier:
     """Uniform, with a variance of 2 / (fan in + fan out). The last axis is the fan out."""
 
     def __call__(self, shape: tuple[int, ...], rng: np.random.Generator) -> np.ndarray:
+        return self.for_shape(shape)(shape, rng)
+
+    def for_shape(self, shape: tuple[int, ...]) -> Uniform:
         fans = math.prod(shape[:-1]) + shape[-1] if len(shape) > 1 else 2 * math.prod(shape)
         limit = math.sqrt(6 / max(fans, 1))
-        return rng.uniform(-limit, limit, shape)
+        return Uniform(-limit, limit)

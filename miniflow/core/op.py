@@ -116,18 +116,22 @@ class Op(Generic[P, R]):
         with inference.recording():
             slots, checked = self._checked_inputs(inputs), self.checked_attrs(attrs)
             program = current_program(*flatten(slots))
-            for variable in flatten(slots):
-                program.var(variable)
+            slots = map_slots(program.var, slots)
             weak = all(variable.weak for variable in flatten(slots))
             if self.promote:
                 slots = _promoted(program, slots, self.promote)
-            result = self.infer(**{s.parameter: slots.get(name) for name, s in self.slots.items()}, **checked)
-            outputs = self._checked_outputs(result) | inference.side_outputs
-        operation = Operation(self, slots, outputs, types.MappingProxyType(checked), inference)
+        operation = self.operation(slots, checked, inference)
         program.append(operation)
-        for output in flatten(outputs):
+        for output in flatten(operation.outputs):
             output.weak |= weak and output.dtype == self.promote == "int64"
         return operation
+
+    def operation(self, slots: Slots, attrs: dict[str, Any], inference: Inference) -> Operation:
+        """Infer the outputs for checked inputs and attributes."""
+        with inference.recording():
+            result = self.infer(**{s.parameter: slots.get(name) for name, s in self.slots.items()}, **attrs)
+            outputs = self._checked_outputs(result) | inference.side_outputs
+        return Operation(self, slots, outputs, types.MappingProxyType(attrs), inference)
 
     def _checked_inputs(self, inputs: Mapping[str, Any]) -> Slots:
         for name in inputs.keys() - self.slots.keys():

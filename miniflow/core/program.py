@@ -62,6 +62,14 @@ class Operation:
     def updates_state(self) -> bool:
         return any(isinstance(output.updates, Parameter) for output in flatten(self.outputs))
 
+    @property
+    def given_attrs(self) -> dict[str, Any]:
+        """The attributes that differ from their defaults. A grad op's are those of its forward op."""
+        declared: dict[str, Any] = getattr(self.op, "attributes", {})
+        return {
+            name: self.attrs[name] for name, (_, default) in declared.items() if self.attrs[name] != default
+        }
+
     def dims(self) -> list[Dim]:
         """The sizes that must be bound, and so checked, before this operation runs."""
         variables = flatten(self.inputs) + flatten(self.outputs)
@@ -79,13 +87,20 @@ class Program:
         if seed is not None and (not isinstance(seed, Integral) or seed < 0):
             raise InvalidError(f"seed must be None or a whole number from 0 up, but is {seed!r}")
         self.seed = secrets.randbits(63) if seed is None else int(seed)
+        self._variables: dict[Variable, None] = {}  # an ordered set; first, so that pickling follows it
         self.operations: list[Operation] = []
         self.for_test = False
+        self.loaded: frozenset[str] | None = None  # for a program from a file: its parameters' names there
+        self.unpruned: Program | None = None  # for a pruned program: the whole one
         self.version = 0  # counts changes, so that executors know when to plan again
-        self._variables: dict[Variable, None] = {}  # an ordered set
+        self._generation = 0  # how many clonings lie between it and a program that was built
+        self._aliases: dict[Variable, Variable] = {}
         self._by_name: dict[str, Variable] = {}
         self._stems: Counter[str] = Counter()
         self._role: Role = "forward"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_aliases": {}}
 
     def __enter__(self) -> Self:
         _entered.set((*_entered.get(), self))
@@ -108,9 +123,14 @@ class Program:
         """The picture that notebooks show; they show the listing if Graphviz is not installed."""
         return listing.svg(self)
 
-    def active(self) -> Program:
-        """The program that ops on this one's variables go to: the entered one, if any."""
-        return entered[-1] if (entered := _entered.get()) else self
+    def active(self, *others: Variable) -> Program:
+        """Where an op on this program's variables, and on `others`, goes: the entered program, if any.
+
+        A clone has its source's variables too, so it goes before that.
+        """
+        if entered := _entered.get():
+            return entered[-1]
+        return max([self, *(other.program for other in others)], key=lambda program: program._generation)
 
     @property
     def variables(self) -> list[Variable]:
@@ -125,18 +145,24 @@ class Program:
         return [v for v in self._variables if v.producer is None and not isinstance(v, Parameter)]
 
     def var(self, name: str | Variable) -> Variable:
-        """The variable of this name. Given a variable, check that it is in this program."""
+        """The variable of this name. Given a variable, check that it is in this program.
+
+        What is built on the variable of a name goes into this program, even if it is a clone.
+        """
         if isinstance(name, Variable):
             if name not in self._variables:
                 raise NotFoundError(f"{name!r} is not in this program")
-            return name
+            return name.original
         if not isinstance(name, str):
             raise WrongTypeError(f"expected a variable or its name, but got a {type(name).__name__}")
         if name not in self._by_name:  # it may have been renamed in a clone's original
             self._by_name = {variable.name: variable for variable in self._variables}
         if name not in self._by_name:
             raise not_found("variable", name, self._by_name)
-        return self._by_name[name]
+        variable = self._by_name[name]
+        if variable.program is self:
+            return variable
+        return self._aliases.setdefault(variable, variable.seen_from(self))
 
     def find(self, name: str) -> Variable | None:
         return self._by_name.get(name)
@@ -157,6 +183,12 @@ class Program:
     def rename(self, variable: Variable, name: str) -> None:
         if not isinstance(name, str) or not name:
             raise WrongTypeError(f"a name must be a non-empty string, but is {name!r}")
+        variable = variable.original
+        if isinstance(variable, Parameter) and variable.stored and name != variable.name:
+            raise InvalidError(
+                f"{variable!r} has a value under that name, which it would lose; name it before its first "
+                f"run, or copy the value: `scope[{name!r}] = scope[{variable.name!r}]`"
+            )
         if self._by_name.get(name, variable) is not variable:
             raise InvalidError(f"this program already has a variable named {name!r}")
         self._by_name.pop(variable.name, None)
@@ -240,13 +272,15 @@ class Program:
                     f"a program for inference changes no state, but the targets need {operation}"
                 )
         kept = [v for v in self._variables if v in reached or v.producer in reached]
-        return self._subset(kept, for_test=True)
+        pruned = self._subset(kept, for_test=True)
+        pruned.unpruned = self.unpruned or self
+        return pruned
 
     def _subset(self, variables: list[Variable], for_test: bool) -> Program:
         subset = copy.copy(self)
         producers = {variable.producer for variable in variables}
         subset.operations = [operation for operation in self.operations if operation in producers]
-        subset.for_test = for_test
+        subset.for_test, subset._generation = for_test, self._generation + 1
         subset._variables = dict.fromkeys(variables)
         subset._by_name = {variable.name: variable for variable in variables}
         subset._stems = self._stems.copy()
@@ -257,9 +291,8 @@ def current_program(*variables: object) -> Program:
     """The entered program, or else the one that these variables were made in."""
     if entered := _entered.get():
         return entered[-1]
-    for variable in variables:
-        if isinstance(variable, Variable):
-            return variable.program
+    if given := [variable for variable in variables if isinstance(variable, Variable)]:
+        return given[0].program.active(*given)
     raise InvalidError("no program is being built; do this inside `with mf.Program() as program:`")
 
 

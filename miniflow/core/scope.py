@@ -1,17 +1,41 @@
 """Scope: the values of parameters and optimizer state, by name."""
 
 import threading
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from miniflow.core.device import CPU, Device
-from miniflow.core.dtypes import Array, as_array
-from miniflow.core.errors import InvalidError, MiniflowError, NotFoundError, WrongTypeError, not_found
+from miniflow.core.dtypes import Array
+from miniflow.core.errors import InvalidError, NotFoundError, WrongTypeError, not_found
+from miniflow.core.owners import Owner, hand_over, owners_in
 from miniflow.core.program import Program
-from miniflow.core.tensor import LoDTensor, unpacked
+from miniflow.core.tensor import LoDTensor
+from miniflow.core.unnamed import Model, UnnamedLayers, layer_of, renamed
+from miniflow.core.values import dense_array, first_value
 from miniflow.core.variable import Parameter, Variable
+
+
+@dataclass(frozen=True)
+class Ownership:
+    """Whose a scope's values are. It is saved and pickled with them."""
+
+    models: list[Model] = field(default_factory=list)
+    state: dict[str, Owner] = field(default_factory=dict)
+
+
+# Kept by program version, since a plan binds its state again after every assignment to the scope.
+_claims: WeakKeyDictionary[Program, tuple[int, Model, dict[str, Owner]]] = WeakKeyDictionary()
+
+
+def _claims_of(program: Program) -> tuple[Model, dict[str, Owner]]:
+    if program not in _claims or _claims[program][0] != program.version:
+        _claims[program] = program.version, Model.of(program), owners_in(program)
+    return _claims[program][1:]
 
 
 class Scope(MutableMapping[str, LoDTensor]):
@@ -24,33 +48,40 @@ class Scope(MutableMapping[str, LoDTensor]):
         self.version = 0  # counts replaced arrays, so that plans know when to look them up again
         self.changes = 0  # counts assignments, and the runs that wrote state
         self._arrays: dict[str, Array] = {}
-        self._bound: set[str] = set()  # names whose shape and dtype a program has settled
+        self._bound: dict[str, Device] = {}  # where runs use a value; that settles its shape and dtype
+        self._unnamed = UnnamedLayers()
+        self._owners: dict[str, Owner] = {}
 
-    def __getitem__(self, name: str | Variable) -> LoDTensor:
+    def __getitem__(self, key: str | Variable) -> LoDTensor:
         with self.lock:
-            return LoDTensor.trusted(self._arrays[self._known(name)].copy())
+            return LoDTensor.trusted(self._settled(self._known(key)).copy())
 
-    def __setitem__(self, name: str | Variable, value: Any) -> None:
-        name = name.name if isinstance(name, Variable) else name
-        if not isinstance(name, str):
-            raise WrongTypeError(f"a scope holds values by name, but got the key {name!r}")
+    def __setitem__(self, key: str | Variable, value: Any) -> None:
+        if not isinstance(key, str | Variable):
+            raise WrongTypeError(f"a scope holds values by name, but got the key {key!r}")
         with self.lock:
-            old = self._arrays[name] if name in self._bound else None
-            array = _fitted(name, value, old)
+            name = self._name(key)
+            old = self._settled(name) if name in self._bound else None
+            array = dense_array(name, value, getattr(old, "dtype", None), getattr(old, "shape", None))
             self._arrays[name] = CPU.copy(array) if isinstance(array, np.ndarray) else array.copy()
+            if isinstance(key, Parameter):
+                key.stored = True
             self.version += 1
             self.changes += 1
 
-    def __delitem__(self, name: str | Variable) -> None:
+    def __delitem__(self, key: str | Variable) -> None:
         with self.lock:
-            name = self._known(name)
+            self._settled(name := self._known(key))
             del self._arrays[name]
-            self._bound.discard(name)
+            self._bound.pop(name, None)
+            self._owners.pop(name, None)
+            self._unnamed.forget(name)
             self.version += 1
             self.changes += 1
 
-    def __contains__(self, name: object) -> bool:
-        return (name.name if isinstance(name, Variable) else name) in self._arrays
+    def __contains__(self, key: object) -> bool:
+        with self.lock:
+            return isinstance(key, str | Variable) and self._name(key) in self._arrays
 
     def __iter__(self) -> Iterator[str]:
         return iter(list(self._arrays))
@@ -59,15 +90,46 @@ class Scope(MutableMapping[str, LoDTensor]):
         return len(self._arrays)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Scope, (), None, None, iter(self.items())
+        with self.lock:
+            return Scope, (), self.ownership, None, iter(self.items())
+
+    def __setstate__(self, ownership: Ownership) -> None:
+        self.ownership = ownership
+
+    @property
+    def ownership(self) -> Ownership:
+        return Ownership(list(self._unnamed.models), dict(sorted(self._owners.items())))
+
+    @ownership.setter
+    def ownership(self, ownership: Ownership) -> None:
+        self._unnamed, self._owners = UnnamedLayers(ownership.models), dict(ownership.state)
+
+    def bind(self, program: Program, parameters: Sequence[Parameter], device: Device) -> list[Array]:
+        """The live arrays of some of a program's parameters, on `device`."""
+        self.arrange_for(program)
+        return [self._bind(parameter, device, not program.for_test) for parameter in parameters]
+
+    def arrange_for(self, program: Program) -> None:
+        """Put the values that this program continues under the names that it has for them."""
+        try:
+            self._match_layers(program.unpruned or program)
+        except InvalidError:
+            self._match_layers(program)  # the scope may be that of a pruned program too
+        wanted = _claims_of(program)[1]
+        sources, self._owners = hand_over(self._owners, wanted, self._arrays)
+        self._move(sources)
 
     def value_for(self, parameter: Parameter, initialise: bool) -> Array:
         """The value that a run would start from, not copied: the scope's, or else the initializer's."""
+        self._bound.get(parameter.name, CPU).synchronize()
+        return self._value(parameter, initialise)
+
+    def _value(self, parameter: Parameter, initialise: bool) -> Array:
         name = parameter.name
         if name in self._arrays:
             value = self._arrays[name]
         elif initialise:
-            value = parameter.init(parameter.shape, np.random.default_rng(parameter.seed))
+            value = first_value(parameter, parameter.init)
         else:
             raise NotFoundError(
                 f"parameter {name!r} is not in the scope, and a program for inference initialises nothing; "
@@ -75,33 +137,77 @@ class Scope(MutableMapping[str, LoDTensor]):
             )
         if name in self._bound and value.dtype != parameter.dtype:
             raise InvalidError(f"{parameter!r} is in the scope as {value.dtype}")
-        return _fitted(name, value, parameter)
-
-    def bind(self, program: Program, parameters: Sequence[Parameter], device: Device) -> list[Array]:
-        """The live arrays of some of a program's parameters, on `device`."""
-        return [self._bind(parameter, device, not program.for_test) for parameter in parameters]
+        parameter.stored = True
+        return dense_array(name, value, parameter.dtype, parameter.shape)
 
     def _bind(self, parameter: Parameter, device: Device, initialise: bool) -> Array:
-        name, array = parameter.name, self.value_for(parameter, initialise)
-        if array is not self._arrays.get(name) or device.place(array) is not array:
-            self._arrays[name] = device.copy(array)
+        name = parameter.name
+        if self._bound.get(name, device) is not device:
+            self._bound[name].synchronize()
+        array, old = self._value(parameter, initialise), self._arrays.get(name)
+        if array is not old or not device.holds(array):
+            self._arrays[name] = array if old is None and device.holds(array) else device.copy(array)
             self.version += 1
-        self._bound.add(name)
+        self._bound[name] = device
         return self._arrays[name]
 
-    def _known(self, name: str | Variable) -> str:
-        name = name.name if isinstance(name, Variable) else name
+    def _match_layers(self, program: Program) -> None:
+        model, unnamed = _claims_of(program)[0], self._unnamed
+        if not model.layers:
+            return
+        # Another program may have taken these layers over since this one last ran.
+        self._rename_layers({new: old for old, new in unnamed.successors.items() if old in model.layers})
+        built = model.layers.keys() - map(layer_of, program.loaded or ())
+        if all(other.layers != model.layers for other in unnamed.models):
+            shapes = {name: array.shape for name, array in self._arrays.items()}
+            added = () if program.loaded is None else built  # those start fresh
+            self._rename_layers(unnamed.match(model.without(added), shapes))
+        unnamed.remember(model, built)
+
+    def _rename_layers(self, layers: Mapping[str, str]) -> None:
+        if layers:
+            self._unnamed.rename(layers)
+            self._owners = {
+                renamed(name, layers): Owner(
+                    owner.kind, tuple(sorted(renamed(p, layers) for p in owner.trains))
+                )
+                for name, owner in self._owners.items()
+            }
+            self._move({renamed(name, layers): name for name in self._arrays})
+
+    def _move(self, sources: Mapping[str, str]) -> None:
+        """Give each name the value of its source, all at once. A source that is used twice is copied."""
+        moves = {name: source for name, source in sources.items() if name != source}
+        used = {source for source in sources.values() if sources.get(source) == source}
+        arrays = {}
+        for name, source in moves.items():
+            array = self._settled(source)
+            arrays[name] = CPU.copy(array) if source in used else array
+            used.add(source)
+        for name in {*moves, *moves.values()}:
+            if sources.get(name) != name:
+                self._arrays.pop(name, None)
+                self._bound.pop(name, None)
+        self._arrays.update(arrays)
+        self.version += len(moves)
+
+    def _settled(self, name: str) -> Array:
+        """A value, once no run is still writing it."""
+        self._bound.get(name, CPU).synchronize()
+        return self._arrays[name]
+
+    def _name(self, key: str | Variable) -> str:
+        """The name that a value has here. An unnamed parameter finds its own even before its first run."""
+        name = key.name if isinstance(key, Variable) else key
+        name = renamed(name, self._unnamed.successors)
+        if isinstance(key, Parameter) and layer_of(name) and name not in self._arrays:
+            with suppress(InvalidError):  # its first run reports that
+                self._match_layers(key.program)
+            return key.name
+        return name
+
+    def _known(self, key: str | Variable) -> str:
+        name = self._name(key) if isinstance(key, str | Variable) else key
         if name not in self._arrays:
             raise not_found("value in the scope", name, self._arrays)
         return name
-
-
-def _fitted(name: str, value: Any, model: Any) -> Array:
-    """`value` as an array, with the dtype and shape of `model` if there is one."""
-    try:
-        array = as_array(unpacked(value, 0)[0], getattr(model, "dtype", None))
-        if model is not None and array.shape != model.shape:
-            raise InvalidError(f"expected shape {list(model.shape)}, but the value has {list(array.shape)}")
-    except MiniflowError as error:
-        raise error.at(f"parameter {name!r}") from None
-    return array

@@ -40,6 +40,8 @@ class Variable:
 
     __array_ufunc__ = None  # so that a NumPy number on the left defers to the operators below
 
+    __slots__ = ("__dict__", "__weakref__", "program")  # an alias shares all but the program
+
     program: Program  # set, with the name, when the variable joins one
 
     def __init__(self, dims: Iterable[Dim | int], dtype: str) -> None:
@@ -47,6 +49,7 @@ class Variable:
         self.dtype = dtype_name(dtype)
         # A bool, or an integer computed from bools and numbers alone: it takes the dtype of what it meets.
         self.weak = self.dtype == "bool"
+        self.original = self  # differs for an alias
         self.name = ""
         self.location = ""  # for a feed: the user's line that declared it
         self.producer: Operation | None = None
@@ -89,9 +92,15 @@ class Variable:
         self.program.rename(self, name)
         return self
 
+    def seen_from(self, clone: Program) -> Variable:
+        """This variable, such that what is built on it goes into `clone`."""
+        alias = object.__new__(ParameterAlias if isinstance(self, Parameter) else Alias)
+        alias.__dict__, alias.program = self.__dict__, clone
+        return alias
+
     def __repr__(self) -> str:
         lod = f", lod_level={self.lod_level}" if self.lod_level else ""
-        return f"{type(self).__name__}({self.name!r}, {list(self.shape)}, {self.dtype!r}{lod})"
+        return f"{type(self.original).__name__}({self.name!r}, {list(self.shape)}, {self.dtype!r}{lod})"
 
     def __bool__(self) -> bool:
         if self.dtype == "bool":
@@ -105,7 +114,7 @@ class Variable:
         raise WrongTypeError(f"{self!r} has no value while the graph is built; fetch it with Executor.run")
 
     def _apply(self, op: str, inputs: dict[str, Variable], **attrs: object) -> Variable:
-        return self.program.active().append_op(op, inputs, attrs)["Out"]
+        return self.program.active(*inputs.values()).append_op(op, inputs, attrs)["Out"]
 
     def _operand(self, value: object) -> Variable:
         """A number beside this variable, as a constant of its dtype."""
@@ -177,9 +186,11 @@ class Variable:
     def __neg__(self) -> Variable:
         return self * -1
 
-    __hash__ = object.__hash__  # sets and dicts go by identity, and so never reach `==`
+    __hash__ = object.__hash__  # sets and dicts go by identity, not by `==`
 
     def __eq__(self, other: object) -> Variable:  # type: ignore[override]
+        if isinstance(other, Variable) and other is not self and other.original is self.original:
+            return True  # type: ignore[return-value]  # so that sets and dicts take an alias for its original
         return self._equality("equal", other)
 
     def __ne__(self, other: object) -> Variable:  # type: ignore[override]
@@ -217,3 +228,15 @@ class Parameter(Variable):
         self.init = init
         self.trainable = trainable
         self.seed: tuple[int, ...] = ()  # of the generator that `init` draws from
+        self.stored = False  # whether a scope or a file has a value under its name
+
+
+class Alias(Variable):
+    """A variable that a clone shares with its source, as `clone.var(name)` gives it."""
+
+    def __hash__(self) -> int:
+        return hash(self.original)
+
+
+class ParameterAlias(Alias, Parameter):
+    pass

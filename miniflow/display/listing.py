@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from miniflow.core.variable import Parameter, Variable
 
@@ -37,11 +37,7 @@ def _kind(leaf: Variable) -> str:
 
 
 def _attrs(operation: Operation) -> list[str]:
-    """The attributes that differ from their defaults. A grad op's are those of its forward op."""
-    declared: dict[str, Any] = getattr(operation.op, "attributes", {})
-    return [
-        f"{k}={operation.attrs[k]!r}" for k, (_, default) in declared.items() if operation.attrs[k] != default
-    ]
+    return [f"{name}={value!r}" for name, value in operation.given_attrs.items()]
 
 
 def _outputs(program: Program) -> dict[Operation | None, list[Variable]]:

@@ -3,6 +3,7 @@
 import json
 import os
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from safetensors.numpy import save_file
 from miniflow.core.device import CPU
 from miniflow.core.errors import InvalidError, MiniflowError, WrongTypeError
 from miniflow.core.program import Program, flatten
-from miniflow.core.scope import Scope
+from miniflow.core.scope import Ownership, Scope
 from miniflow.core.variable import Parameter
 from miniflow.io.disk import FileError, file_error, replacing
 from miniflow.io.records import VERSION, FileRecord, Versioned, check_copy, describe, rebuild
@@ -33,11 +34,12 @@ def save(path: str | os.PathLike[str], program: Program, scope: Scope) -> None:
         raise WrongTypeError(f"save takes a path, a Program and a Scope (executor.scope), but got {got}")
     try:
         with scope.lock:  # the arrays are not copied, so no run may change them meanwhile
+            scope.arrange_for(program)
             parameters = _parameters(program, scope)
             tensors = {p.name: CPU.place(scope.value_for(p, not program.for_test)) for p in parameters}
             if not program.for_test:
                 tensors |= {name: _native(scope[name].data) for name in scope if name not in tensors}
-            text = _json(program, parameters, tensors)
+            text = _json(program, parameters, tensors, _ownership(program, scope, tensors))
             with replacing(target) as temporary:
                 save_file(tensors, temporary, {KEY: text})
     except MiniflowError as error:
@@ -58,18 +60,33 @@ def _parameters(program: Program, scope: Scope) -> list[Parameter]:
     return [p for p in program.parameters if not program.for_test or p in read or p in scope]
 
 
+def _ownership(program: Program, scope: Scope, saved: Collection[str]) -> Ownership:
+    """A program for inference is the only model in its file, and `load` sees that for itself."""
+    ownership = scope.ownership
+    state = {name: owner for name, owner in ownership.state.items() if name in saved}
+    return Ownership([] if program.for_test else ownership.models, state)
+
+
 def _native(array: Any) -> np.ndarray:
     return CPU.place(array.astype(array.dtype.newbyteorder("="), copy=False))
 
 
-def _json(program: Program, parameters: list[Parameter], tensors: dict[str, np.ndarray]) -> str:
+def _json(
+    program: Program, parameters: list[Parameter], tensors: dict[str, np.ndarray], owners: Ownership
+) -> str:
     """The file's record, once it is known to load."""
     if "__metadata__" in tensors:
         raise InvalidError("safetensors keeps the name '__metadata__' for itself; rename that value")
     checksums = {name: zlib.crc32(array.data) for name, array in tensors.items()}
-    record = FileRecord(version=VERSION, program=describe(program, parameters), checksums=checksums)
+    record = FileRecord(
+        version=VERSION, program=describe(program, parameters), checksums=checksums, owners=owners
+    )
     try:
-        record.program_checksum = _program_checksum(record.model_dump_json(exclude_defaults=True))
+        text = record.model_dump_json(exclude_defaults=True)
+        record.program_checksum, record.owners_checksum = (
+            _checksum(text, "program"),
+            _checksum(text, "owners"),
+        )
         text = record.model_dump_json(exclude_defaults=True)
     except ValueError as error:
         raise InvalidError(f"a name is not valid text: {error}") from None
@@ -77,9 +94,9 @@ def _json(program: Program, parameters: list[Parameter], tensors: dict[str, np.n
     return text
 
 
-def _program_checksum(text: str) -> int:
-    """The CRC-32 of a record's program, however its JSON is spaced or ordered."""
-    return zlib.crc32(json.dumps(json.loads(text)["program"], sort_keys=True).encode())
+def _checksum(text: str, field: str) -> int:
+    """The CRC-32 of one field of a record, however its JSON is spaced or ordered."""
+    return zlib.crc32(json.dumps(json.loads(text).get(field), sort_keys=True).encode())
 
 
 def load(path: str | os.PathLike[str]) -> tuple[Program, Scope]:
@@ -95,8 +112,11 @@ def load(path: str | os.PathLike[str]) -> tuple[Program, Scope]:
                 raise InvalidError("it is a safetensors file, but not miniflow's: it holds no program")
             record, program = _parsed(text)
             scope = _scope(file, record, program)
-            if record.program_checksum not in (None, _program_checksum(text)):
-                raise InvalidError("its program is damaged or was edited: `program_checksum` does not match")
+            for field, checksum in ("program", record.program_checksum), ("owners", record.owners_checksum):
+                if checksum not in (None, _checksum(text, field)):
+                    raise InvalidError(f"it is damaged or was edited: `{field}_checksum` does not match")
+            scope.ownership = record.owners
+            scope.arrange_for(program)  # for a file of version 1, the program is all that is known of owners
             return program, scope
     except MiniflowError as error:
         raise type(error)(f"cannot load {source}: {error}") from error.__cause__

@@ -12,12 +12,14 @@ from pydantic_core import to_json
 
 from miniflow.core import initializer
 from miniflow.core.errors import InvalidError, NotFoundError
+from miniflow.core.inference import restoring
 from miniflow.core.leaves import data, parameter
 from miniflow.core.program import Operation, Program, Role, Slots, flatten, map_slots
 from miniflow.core.registry import registry
+from miniflow.core.scope import Ownership
 from miniflow.core.variable import Initializer, Parameter, Variable, grad_var_name
 
-VERSION = 1
+VERSION = 2
 
 Names = dict[str, str | tuple[str, ...]]  # slot -> a variable's name, or those of a list slot
 
@@ -77,6 +79,8 @@ class FileRecord(Record):
     program: ProgramRecord
     checksums: dict[str, int] = {}  # the CRC-32 of each tensor's bytes
     program_checksum: int | None = None
+    owners: Ownership = Ownership()
+    owners_checksum: int | None = None
 
 
 def describe(program: Program, parameters: list[Parameter]) -> ProgramRecord:
@@ -135,9 +139,10 @@ def rebuild(record: ProgramRecord) -> Program:
             declared = parameter(saved.name, saved.shape, saved.dtype, _initializer(saved), saved.trainable)
             declared.seed = tuple(saved.seed)
     for step in record.operations:
-        with program.building(step.role):
+        with program.building(step.role), restoring():
             _name_outputs(_append(program, step), step.outputs)
     program.for_test, program.version = record.for_test, record.changes
+    program.loaded = frozenset(saved.name for saved in record.parameters)
     return program
 
 

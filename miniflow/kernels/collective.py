@@ -10,7 +10,7 @@ from miniflow import jit
 from miniflow.core.device import Device, to_host
 from miniflow.core.dims import Dim
 from miniflow.core.dtypes import DTYPES, NUMBERS, Array
-from miniflow.core.leaves import given_name
+from miniflow.core.unnamed import given_name
 from miniflow.distributed.world import World, world
 from miniflow.kernels.lookup import merged
 from miniflow.ops import collective as ops

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
-from miniflow.core.errors import InvalidError
+from miniflow.core.errors import InvalidError, OutOfRangeError, WrongTypeError
 from miniflow.core.initializer import Normal
-from miniflow.core.leaves import generated_name, parameter
+from miniflow.core.leaves import parameter
 from miniflow.core.program import append_op, current_program
+from miniflow.core.unnamed import generated_name
 from miniflow.core.variable import Variable
 from miniflow.ops import normalization, random
 from miniflow.ops.lookup import lookup_table
@@ -21,6 +23,30 @@ def width_of(x: Variable) -> int:
     if not isinstance(x, Variable) or len(x.shape) < 2 or x.shape[-1] < 0:
         raise InvalidError(f"expected a variable with rows of a fixed width, but got {x!r}")
     return x.shape[-1]
+
+
+def layer_name(name: str | None, stem: str) -> str:
+    if name is not None and not (isinstance(name, str) and name):
+        raise WrongTypeError(f"a name must be a non-empty string, but is {name!r}")
+    return name or generated_name(stem)
+
+
+def weight(name: str, shape: Sequence[int], dtype: str, default: Any, init: Any = None) -> Variable:
+    """A layer's parameter. The layer's `default` start gives way to `init`, and to an earlier declaration."""
+    is_new = current_program().find(name) is None
+    return parameter(name, shape, dtype, default if init is None and is_new else init)
+
+
+def add_bias(x: Variable, bias: Variable | bool | None, name: str) -> Variable:
+    """Add a variable to each row; for True the parameter `<name>.b`, and for False nothing."""
+    width = x.shape[-1]
+    if isinstance(bias, Variable):
+        if bias.shape not in ((width,), (1, width)):
+            raise InvalidError(f"expected a bias of shape [{width}], but got {bias!r}")
+        return x + bias
+    if not isinstance(bias, bool | np.bool_ | None):
+        raise WrongTypeError(f"bias must be True, False or a variable, but is {bias!r}")
+    return x + weight(f"{name}.b", [width], x.dtype, 0) if bias else x
 
 
 def activate(x: Variable, act: str | None) -> Variable:
@@ -35,13 +61,16 @@ def fc(
     *,
     name: str | None = None,
     init: Any = None,
-    bias: bool = True,
+    bias: Variable | bool = True,
 ) -> Variable:
-    """`act(x @ w + b)` over the last axis. The parameters are `<name>.w` and `<name>.b`."""
-    name = name or generated_name("fc")
-    with current_program(x):
+    """`act(x @ w + b)` over the last axis. The parameters are `<name>.w` and `<name>.b`.
+
+    `bias` may also be False, or a variable to use as `b`.
+    """
+    name = layer_name(name, "fc")
+    with current_program(x, bias):
         out = x @ parameter(f"{name}.w", [width_of(x), size], x.dtype, init)
-        return activate(out + parameter(f"{name}.b", [size], x.dtype, 0) if bias else out, act)
+        return activate(add_bias(out, bias, name), act)
 
 
 def embedding(
@@ -53,11 +82,16 @@ def embedding(
     init: Any = None,
     dtype: str = "float32",
 ) -> Variable:
-    """Rows of a new table of shape `size`, named `name`. By default it starts from N(0, 1)."""
+    """Rows of a new table of shape `size`, named `name`. By default it starts from N(0, 1).
+
+    The id `padding_idx` reads zeros and trains nothing. A negative one counts from the table's end.
+    """
     with current_program(ids):
-        table = parameter(
-            name or generated_name("embedding"), size, dtype, Normal() if init is None else init
-        )
+        table = weight(layer_name(name, "embedding"), size, dtype, Normal(), init)
+        if isinstance(padding_idx, Integral) and padding_idx < 0:
+            if padding_idx < -(rows := table.rows.size or 0):
+                raise OutOfRangeError(f"padding_idx {padding_idx} is outside a table of {rows} rows")
+            padding_idx += rows
         return lookup_table(table, ids, -1 if padding_idx is None else padding_idx)
 
 
@@ -74,7 +108,7 @@ def layer_norm(
 
     `scale` and `bias` may each be a variable, False, or True for a parameter `<name>.scale` or `<name>.bias`.
     """
-    name = name or generated_name("layer_norm")
+    name = layer_name(name, "layer_norm")
 
     def owned(given: Variable | bool | None, role: str, init: float) -> Variable | None:
         if given is not True:
@@ -82,9 +116,9 @@ def layer_norm(
         width_of(x)
         if -1 in (sizes := x.shape[begin_norm_axis:]):
             raise InvalidError(f"the axes of {x!r} from begin_norm_axis={begin_norm_axis} on must be fixed")
-        return parameter(f"{name}.{role}", [math.prod(sizes)], x.dtype, init)
+        return weight(f"{name}.{role}", [math.prod(sizes)], x.dtype, init)
 
-    with current_program(x):
+    with current_program(x, scale, bias):
         return normalization.layer_norm(
             x, owned(scale, "scale", 1), owned(bias, "bias", 0), begin_norm_axis, epsilon
         )

@@ -1,12 +1,13 @@
 """Sequence models: recurrent cells, the CRF, attention and the Transformer's encoder."""
 
+from numbers import Integral
 from typing import Any
 
 from miniflow.core.errors import InvalidError
-from miniflow.core.leaves import generated_name, parameter
+from miniflow.core.leaves import parameter
 from miniflow.core.program import current_program
 from miniflow.core.variable import Variable
-from miniflow.layers.dense import dropout, fc, layer_norm, width_of
+from miniflow.layers.dense import dropout, fc, layer_name, layer_norm, weight, width_of
 from miniflow.ops.attention import sequence_attention
 from miniflow.ops.recurrent import Activation, gru, lstm
 from miniflow.ops.sequence import add_position_encoding
@@ -16,7 +17,7 @@ def _cell_parameters(input: Variable, gates: int, name: str, init: Any) -> tuple
     columns = width_of(input)
     return (
         parameter(f"{name}.w", [columns // gates, columns], input.dtype, init),
-        parameter(f"{name}.b", [1, columns], input.dtype, 0),
+        weight(f"{name}.b", [1, columns], input.dtype, 0),
     )
 
 
@@ -40,9 +41,9 @@ def dynamic_gru(
         raise InvalidError(
             f"dynamic_gru needs an input of 3 * size columns, but got size={size} and {input!r}"
         )
-    with current_program(input):
-        weight, bias = _cell_parameters(input, 3, name or generated_name("gru"), init)
-        return gru(input, weight, bias, h_0, candidate_activation, gate_activation, is_reverse, origin_mode)
+    with current_program(input, h_0):
+        matrix, bias = _cell_parameters(input, 3, layer_name(name, "gru"), init)
+        return gru(input, matrix, bias, h_0, candidate_activation, gate_activation, is_reverse, origin_mode)
 
 
 def dynamic_lstm(
@@ -66,10 +67,10 @@ def dynamic_lstm(
     if width_of(input) != size or size % 4:
         wanted = "an input of `size` columns, which is four times the state's width"
         raise InvalidError(f"dynamic_lstm needs {wanted}, but got size={size} and {input!r}")
-    with current_program(input):
-        weight, bias = _cell_parameters(input, 4, name or generated_name("lstm"), init)
+    with current_program(input, h_0, c_0):
+        matrix, bias = _cell_parameters(input, 4, layer_name(name, "lstm"), init)
         activations = gate_activation, cell_activation, candidate_activation
-        return lstm(input, weight, bias, h_0, c_0, is_reverse, *activations)
+        return lstm(input, matrix, bias, h_0, c_0, is_reverse, *activations)
 
 
 def multi_head_attention(
@@ -84,10 +85,11 @@ def multi_head_attention(
 
     It owns four `fc` layers of `x`'s width: `<name>.q`, `<name>.k`, `<name>.v` and `<name>.out`.
     """
-    name, width, memory = name or generated_name("attention"), width_of(x), x if memory is None else memory
-    q = fc(x, width, name=f"{name}.q")
-    k, v = fc(memory, width, name=f"{name}.k"), fc(memory, width, name=f"{name}.v")
-    return fc(sequence_attention(q, k, v, num_heads, causal), width, name=f"{name}.out")
+    name, width, memory = layer_name(name, "attention"), width_of(x), x if memory is None else memory
+    with current_program(x, memory):
+        q = fc(x, width, name=f"{name}.q")
+        k, v = fc(memory, width, name=f"{name}.k"), fc(memory, width, name=f"{name}.v")
+        return fc(sequence_attention(q, k, v, num_heads, causal), width, name=f"{name}.out")
 
 
 def transformer_encoder_layer(
@@ -107,7 +109,7 @@ def transformer_encoder_layer(
     with `norm_first` precedes the block. The parameters are under `<name>.attention`, `.norm1`, `.fc1`,
     `.fc2` and `.norm2`.
     """
-    name, width = name or generated_name("encoder_layer"), width_of(x)
+    name, width = layer_name(name, "encoder_layer"), width_of(x)
 
     def attend(x: Variable) -> Variable:
         return multi_head_attention(x, num_heads, causal=causal, name=f"{name}.attention")
@@ -133,7 +135,9 @@ def transformer_encoder(
     **options: Any,
 ) -> Variable:
     """`add_position_encoding`, then layers `<name>.0`, `<name>.1` and so on, which take the `options`."""
-    name, x = name or generated_name("encoder"), add_position_encoding(x)
+    if not isinstance(num_layers, Integral) or num_layers < 1:
+        raise InvalidError(f"num_layers must be a whole number from 1 up, but is {num_layers!r}")
+    name, x = layer_name(name, "encoder"), add_position_encoding(x)
     for index in range(num_layers):
         x = transformer_encoder_layer(x, num_heads, hidden_size, name=f"{name}.{index}", **options)
     return x

@@ -3,10 +3,10 @@
 from typing import Any
 
 from miniflow.core.dtypes import FLOATS, INTS
-from miniflow.core.leaves import generated_name, parameter
+from miniflow.core.leaves import parameter
 from miniflow.core.program import current_program
 from miniflow.core.variable import Variable
-from miniflow.layers.dense import activate, width_of
+from miniflow.layers.dense import activate, add_bias, layer_name, width_of
 from miniflow.ops import padding, sequence_window
 from miniflow.ops.axes import cast
 from miniflow.ops.basic import fill_constant
@@ -30,7 +30,7 @@ def sequence_pad(
 
     `pad_value` is a number, or a variable that holds one number or one row.
     """
-    with current_program(x):
+    with current_program(x, pad_value):
         dtype = getattr(x, "dtype", "float32")  # the op explains an `x` that is no variable
         if not isinstance(pad_value, Variable):
             pad_value = fill_constant([], pad_value, dtype)
@@ -48,16 +48,16 @@ def sequence_conv(
     act: str | None = None,
     name: str | None = None,
     init: Any = None,
-    bias: bool = True,
+    bias: Variable | bool = True,
 ) -> Variable:
     """A convolution that keeps the length of each sequence. The parameters are `<name>.w` and `<name>.b`.
 
     Row t sees `filter_size` rows from `t + padding_start` on, with zeros outside its sequence. The window
-    is centred by default, and `padding_start=1 - filter_size` makes it causal.
+    is centred by default, and `padding_start=1 - filter_size` makes it causal. `bias` is as in `fc`.
     """
-    name = name or generated_name("sequence_conv")
-    with current_program(x):
+    name = layer_name(name, "sequence_conv")
+    with current_program(x, bias):
         weights = parameter(f"{name}.w", [filter_size * width_of(x), num_filters], x.dtype, init)
         start = -(filter_size // 2) if padding_start is None else padding_start
         out = sequence_window.sequence_conv(x, weights, filter_size, start)
-        return activate(out + parameter(f"{name}.b", [num_filters], x.dtype, 0) if bias else out, act)
+        return activate(add_bias(out, bias, name), act)

@@ -9,6 +9,7 @@ from miniflow.core.dims import ONE, Dim, agree
 from miniflow.core.dtypes import FLOATS, INTS, dtype_name
 from miniflow.core.errors import InvalidError, WrongTypeError
 from miniflow.core.grad import GradContext, Grads
+from miniflow.core.inference import refuse_mistake
 from miniflow.core.variable import Variable
 
 Frozen = AfterValidator(tuple)  # for a list attribute
@@ -57,6 +58,14 @@ def same_shape(first: Variable, *others: Variable, start: int = 0) -> tuple[Dim,
 def broadcast(first: Sequence[Dim], second: Sequence[Dim]) -> tuple[Dim, ...]:
     """NumPy's broadcast of two shapes. Only a size that is fixed at 1 stretches."""
     count = max(len(first), len(second))
+    shorter, longer = sorted((first, second), key=len)
+    if 0 < len(shorter) < count and shorter[0].ragged:
+        rows = longer[0]  # which may be the same rows, unless their number is fixed at another
+        if rows.ragged or rows.size in (None, shorter[0].size):
+            refuse_mistake(
+                f"the shapes {list(first)} and {list(second)} would pair each row with the rows of all "
+                "sequences; reshape the inputs to the same number of axes"
+            )
     dims = []
     for pair in zip(
         *((ONE,) * (count - len(shape)) + tuple(shape) for shape in (first, second)), strict=True

@@ -8,7 +8,7 @@ from miniflow.core.dims import ONE, agree
 from miniflow.core.dtypes import FLOATS
 from miniflow.core.errors import InvalidError, WrongTypeError
 from miniflow.core.grad import GradContext, Grads
-from miniflow.core.inference import side_outputs
+from miniflow.core.inference import refuse_mistake, side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.checks import Int64, axis_of, integers, same_dtype, same_shape, twin
@@ -77,6 +77,8 @@ def softmax_with_cross_entropy(
     axis = axis_of(logits, axis)
     dims = [*logits.dims[:axis], ONE, *logits.dims[axis + 1 :]]
     if soft_label:
+        if ignore_index != -100:
+            refuse_mistake("ignore_index is for class numbers; with soft_label, give such a row weights of 0")
         same_dtype(logits, label)
         dims = [ONE if index == axis else dim for index, dim in enumerate(same_shape(logits, label))]
     elif label.dtype in FLOATS:

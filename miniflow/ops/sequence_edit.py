@@ -10,7 +10,7 @@ from miniflow.core.dims import Dim, agree, as_dim, check, product
 from miniflow.core.dtypes import as_array
 from miniflow.core.errors import InvalidError, OutOfRangeError
 from miniflow.core.grad import GradContext, Grads
-from miniflow.core.inference import side_outputs
+from miniflow.core.inference import refuse_mistake, side_outputs
 from miniflow.core.lod import Offsets, check_offsets, integer_levels, lengths_of, offsets_of
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
@@ -102,6 +102,8 @@ def _gaps(offsets: int) -> int:
 @op(no_grad=["Y"])
 def lod_reset(x: Variable, y: Variable | None = None, target_lod: Ints | None = None) -> Variable:
     """X's values with another LoD: all of Y's, a dense Y's values as offsets, or the offsets `target_lod`."""
+    if y is not None and target_lod:
+        refuse_mistake("give the new LoD as y or as target_lod, not as both")
     if y is not None and y.lod_level:
         agree(x.rows.dense, y.rows.dense)
         return x.like(rows=y.rows)

@@ -138,7 +138,7 @@ def test_a_clone_follows_a_later_name():
     with mf.Program() as program:
         doubled = 2 * mf.data("x", [-1])
     clone = program.clone(for_test=True)
-    assert doubled.named("doubled") is clone.var("doubled")
+    assert doubled.named("doubled") is clone.var("doubled").original
 
 
 def test_seed_settles_initial_values():

@@ -1,0 +1,48 @@
+"""The arrays that a scope takes: assigned values, and parameters' first values."""
+
+from typing import Any
+
+import numpy as np
+
+from miniflow.core.device import CPU, to_host
+from miniflow.core.dtypes import FLOATS, Array, as_array
+from miniflow.core.errors import InvalidError, MiniflowError
+from miniflow.core.initializer import Normal, Uniform, Xavier
+from miniflow.core.tensor import unpacked
+from miniflow.core.variable import Initializer, Parameter
+
+DISTRIBUTIONS = (Normal, Uniform, Xavier)
+_BLOCK = 2**16  # numbers drawn at once
+
+
+def dense_array(name: str, value: Any, dtype: Any = None, shape: tuple[int, ...] | None = None) -> Array:
+    """`value` as an array for the parameter `name`, of this dtype and shape if they are given."""
+    try:
+        rows, lod = unpacked(value, 0)
+        if lod:
+            raise InvalidError(
+                "expected a dense value, but it has a LoD; store the value's `.data` and its offsets apart"
+            )
+        array = as_array(rows, dtype)
+        if shape is not None and array.shape != shape:
+            raise InvalidError(f"expected shape {list(shape)}, but the value has {list(array.shape)}")
+    except MiniflowError as error:
+        raise error.at(f"parameter {name!r}") from None
+    return array
+
+
+def first_value(parameter: Parameter, init: Initializer) -> np.ndarray:
+    """What `init` gives this parameter, in new memory that is fit for kernels."""
+    name, shape, dtype = parameter.name, parameter.shape, np.dtype(parameter.dtype)
+    rng = np.random.default_rng(parameter.seed)
+    out = CPU.view(CPU.allocate(int(np.prod(shape)) * dtype.itemsize), shape, dtype)
+    converted = None if parameter.dtype in FLOATS else dtype  # assigning converts to floats without a copy
+    if type(init) in DISTRIBUTIONS and all(map(np.isscalar, vars(init).values())):
+        # They draw float64. Block by block gives the same numbers, without a second, wider table.
+        flat, distribution = out.reshape(-1), init.for_shape(shape) if isinstance(init, Xavier) else init
+        for start in range(0, flat.size, _BLOCK):
+            block = flat[start : start + _BLOCK]
+            block[...] = dense_array(name, distribution(block.shape, rng), converted)
+    else:
+        out[...] = to_host(dense_array(name, init(shape, rng), converted, shape))
+    return out
