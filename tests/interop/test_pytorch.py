@@ -88,7 +88,11 @@ def test_dlpack_in_both_directions():
     array = np.arange(4.0)
 
     class Foreign:
-        __dlpack__, __dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        def __dlpack__(self, **options):
+            return array.__dlpack__(**options)
+
+        def __dlpack_device__(self):
+            return array.__dlpack_device__()
 
     tensor = LoDTensor(Foreign(), [[0, 1, 4]])
     assert torch.from_dlpack(tensor).data_ptr() == np.from_dlpack(tensor).ctypes.data == array.ctypes.data
