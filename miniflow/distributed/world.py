@@ -6,6 +6,7 @@ skipped a step or built another model is therefore an error on the others, where
 
 import atexit
 import faulthandler
+import math
 import os
 import signal
 import sys
@@ -43,6 +44,10 @@ class World:
 
     def sum(self, array: np.ndarray) -> None:
         """Replace a vector by its sum over the ranks, with the same bits on each."""
+
+    def sum_own(self, rows: np.ndarray, counts: list[int]) -> np.ndarray:
+        """This rank's part of the sum of `rows` over the ranks. The parts are as in `gather`."""
+        return rows
 
     def gather(self, rows: np.ndarray, counts: list[int]) -> None:
         """Fill in the other ranks' parts of `rows`, where rank r's `counts[r]` rows follow rank r - 1's."""
@@ -103,9 +108,12 @@ class MPIWorld(World):
         # MPI does not promise that Allreduce rounds alike on all ranks, so each element is summed on one.
         bounds = np.arange(self.size + 1) * len(array) // self.size
         counts = np.diff(bounds).tolist()
-        mine = np.empty(counts[self.rank], array.dtype)
-        self._comm.Reduce_scatter(array, mine, counts)
-        self._comm.Allgatherv(mine, (array, counts))
+        self._comm.Allgatherv(self.sum_own(array, counts), (array, counts))
+
+    def sum_own(self, rows: np.ndarray, counts: list[int]) -> np.ndarray:
+        mine, width = np.empty((counts[self.rank], *rows.shape[1:]), rows.dtype), math.prod(rows.shape[1:])
+        self._comm.Reduce_scatter(rows, mine, [count * width for count in counts])
+        return mine
 
     def gather(self, rows: np.ndarray, counts: list[int]) -> None:
         if rows.size:

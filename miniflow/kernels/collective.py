@@ -10,6 +10,7 @@ from miniflow import jit
 from miniflow.core.device import Device, to_host
 from miniflow.core.dims import Dim
 from miniflow.core.dtypes import DTYPES, NUMBERS, Array
+from miniflow.core.lod import Offsets, lengths_of
 from miniflow.core.unnamed import given_name
 from miniflow.distributed.world import World, world
 from miniflow.kernels.lookup import merged
@@ -27,6 +28,79 @@ def _on_host(device: Device, exchange: Callable[..., None], array: Array, *argum
 def _whatever_is_fetched(ctx: jit.Context, out: jit.Tensor) -> None:
     """Keep the steps that make `out`. Dropping them on some ranks would leave the others waiting."""
     ctx.call(lambda _: None, out, writes=[])
+
+
+def _rows_exchange(ctx: jit.Context) -> tuple[World, str]:
+    """The ranks whose rows an op joins, which in a test clone is this one alone, and the op's name."""
+    out = (ctx.operation.forward or ctx.operation).outputs["Out"]
+    return World() if ctx.is_test else world(), out.name
+
+
+def _own_rows(ranks: World, counts: list[int]) -> slice:
+    return slice(sum(counts[: ranks.rank]), sum(counts[: ranks.rank + 1]))
+
+
+@jit.kernel(ops.all_gather, DTYPES)
+def all_gather(ctx: jit.Context) -> None:
+    (ranks, name), device = _rows_exchange(ctx), ctx.device
+    x, count, out = ctx.input("X"), ctx.output("Count"), ctx.output("Out")
+
+    def add_up(mine: int, total: Array) -> None:
+        total[...] = sum(ranks.meet(f"count the rows of {name}, with {len(x.rows.levels)} LoD levels", mine))
+
+    def gather(mine: Array, joined: Array) -> None:
+        counts = ranks.meet(f"gather {mine.dtype} rows of {list(mine.shape[1:])} for {name}", len(mine))
+        joined[_own_rows(ranks, counts)] = mine
+        _on_host(device, ranks.gather, joined, counts)
+
+    def gather_lengths(offsets: Offsets, joined: Array) -> None:
+        gather(device.place(lengths_of(offsets)), joined)
+
+    ctx.call(add_up, x.rows.levels[0].parent if x.rows.ragged else x.rows, count, writes=[count])
+    for index, level in enumerate(x.rows.levels):
+        lengths = ctx.output(f"Lengths{index}")
+        ctx.call(gather_lengths, level.offsets, lengths, writes=[lengths])
+    ctx.call(gather, x, out, writes=[out])
+    _whatever_is_fetched(ctx, out)
+
+
+@jit.kernel(ops.all_gather.grad)
+def all_gather_grad(ctx: jit.Context) -> None:
+    (ranks, name), device, d_x = _rows_exchange(ctx), ctx.device, ctx.grad("X")
+
+    def sum_back(d_out: Array, d_x: Array) -> None:
+        counts = ranks.meet(f"sum the gradient of {name}", len(d_x))
+        d_x[...] = device.place(ranks.sum_own(to_host(d_out), counts))
+
+    ctx.call(sum_back, ctx.grad("Out"), d_x, writes=[d_x])
+    _whatever_is_fetched(ctx, d_x)
+
+
+@jit.kernel(ops.row_offset, DTYPES)
+def row_offset(ctx: jit.Context) -> None:
+    (ranks, name), out = _rows_exchange(ctx), ctx.output("Out")
+
+    def locate(rows: int, out: Array) -> None:
+        out[...] = _own_rows(ranks, ranks.meet(f"find {name}", rows)).start
+
+    ctx.call(locate, ctx.input("X").rows, out, writes=[out])
+    _whatever_is_fetched(ctx, out)
+
+
+@jit.kernel(ops.per_rank, DTYPES)
+def per_rank(ctx: jit.Context) -> None:
+    ctx.alias("Out", ctx.input("X"))
+
+
+@jit.kernel(ops.c_padding, DTYPES)
+def padding(ctx: jit.Context) -> None:
+    ranks, count, out = world(), ctx.output("Count"), ctx.output("Out")
+
+    def measure(length: int, count: Array) -> None:
+        count[...] = max(ranks.meet("find the longest sequence", length)) - length
+
+    ctx.call(measure, ctx.input("X").dims[ctx.attr("axis")], count, writes=[count])
+    ctx.call(lambda out: out.fill(0), out, writes=[out])
 
 
 def _sum(ranks: World, device: Device, x: Array, out: Array) -> None:
@@ -114,7 +188,7 @@ def _average_rows(ctx: jit.Context, ranks: World, ids: jit.Tensor, values: jit.T
 
     def gather(counts: Array, ids: Array, values: Array, all_ids: Array, all_values: Array) -> None:
         sizes = counts.tolist()
-        mine = slice(sum(sizes[: ranks.rank]), sum(sizes[: ranks.rank + 1]))
+        mine = _own_rows(ranks, sizes)
         all_ids[mine] = ids
         xp.multiply(values, 1 / ranks.size, out=all_values[mine])
         _on_host(device, ranks.gather, all_ids, sizes)

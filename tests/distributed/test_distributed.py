@@ -1,46 +1,17 @@
-"""Real MPI jobs on this machine. Each rank runs this file as a script, with the name of a `job_` function."""
+"""Training in real MPI jobs: state, dropout, devices and failures."""
 
-import importlib.util
 import os
-import shutil
-import signal
-import subprocess
 import sys
-import sysconfig
 from functools import partial
 
 import numpy as np
 import pytest
-from support import ROOT, ranker, ranker_batch, run_python
+from mpi_jobs import launch, needs_mpi, succeeds
+from support import ranker, ranker_batch, run_python
 
 import miniflow as mf
 from miniflow import distributed
 from miniflow import layers as L
-
-MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
-needs_mpi = pytest.mark.skipif(
-    not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and mpiexec (the mpich wheel)"
-)
-
-
-def launch(ranks, job, *arguments):
-    """Returns the job's exit status and all that it printed."""
-    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
-    environment["PYTHONPATH"] = str(ROOT / "tests")
-    command = [MPIEXEC, "-n", str(ranks), sys.executable, __file__, job.__name__, *map(str, arguments)]
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes) as process:
-        try:
-            output = process.communicate(timeout=240)[0]
-        except subprocess.TimeoutExpired:
-            os.killpg(process.pid, signal.SIGTERM)
-            pytest.fail("the job hung")
-    return process.returncode, output
-
-
-def succeeds(ranks, job, *arguments):
-    status, output = launch(ranks, job, *arguments)
-    assert status == 0 and output.count("passed") == ranks, output
 
 
 def parallel(optimizer):
@@ -129,22 +100,6 @@ def job_losses():
 @needs_mpi
 def test_any_function_of_sums_and_means_matches_one_process():
     succeeds(2, job_losses)
-
-
-@needs_mpi
-@pytest.mark.parametrize("statistic", ["h - L.mean(h)", "L.reduce_max(h)"])
-def test_statistics_of_one_share_are_refused(statistic):
-    code = f"""
-        import miniflow as mf
-        from miniflow import layers as L
-        with mf.Program():
-            h = L.fc(mf.data("x", [-1, 2]), 1)
-            try:
-                mf.distributed.data_parallel(mf.optimizer.SGD(0.1)).minimize(L.mean({statistic}))
-            except mf.MiniflowError as error:
-                print(error)
-    """
-    assert "only its own share" in run_python(code)
 
 
 def job_dropout():
@@ -283,8 +238,3 @@ def test_a_missing_package_is_named():
 def test_only_an_optimizer_can_be_wrapped():
     with pytest.raises(mf.MiniflowError, match="expected an optimizer"):
         distributed.data_parallel(mf.optimizer.SGD)
-
-
-if __name__ == "__main__":
-    globals()[sys.argv[1]](*sys.argv[2:])
-    print("passed")

@@ -2,7 +2,23 @@
 
 import numpy as np
 
-from miniflow.testing import Sample, Value, floats, reference
+from miniflow.testing import NESTED, Sample, Value, floats, ragged, reference
+
+
+@reference("all_gather", Sample(ragged(floats(7, 3), NESTED)), Sample(floats(4)))
+@reference("per_rank", Sample(ragged(floats(7, 3))))
+def identity(x: Value) -> object:
+    return x.like(x)
+
+
+@reference("row_offset", Sample(ragged(floats(7, 3))))
+def row_offset(x: Value) -> object:
+    return np.int64(0)
+
+
+@reference("c_padding", Sample(floats(4, 3, 2), 1))
+def c_padding(x: Value, axis: int) -> object:
+    return x.data.take([], axis)
 
 
 @reference("c_allreduce_sum", Sample(floats(4, 3)), Sample(floats()))
