@@ -85,7 +85,7 @@ def _padded(x: Variable, axis: int, pad_value: Variable | None) -> Variable:
     """Lengthen an axis to that of the rank where it is longest."""
     padding = c_padding(x, axis)
     if pad_value is not None:
-        row = reshape(pad_value, [] if product(pad_value.dims).size == 1 else x.shape[2:])
+        row = reshape(pad_value, [] if product(pad_value.dims).size == 1 else [1, 1, *x.shape[2:]])
         dtype = x.dtype if x.dtype in NUMBERS else "int64"
         padding = cast(cast(padding, dtype) + cast(row, dtype), x.dtype)
     return concat([x, padding], axis)

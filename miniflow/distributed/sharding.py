@@ -114,7 +114,8 @@ class Sharding:
         return stacks
 
     def _pad_to_longest(self, operation: Operation, outputs: dict[Variable, Splits]) -> None:
-        if operation.type in PADDED_AXIS:
+        pad_value = operation.inputs.get("PadValue")  # it must be known to be one number, or one row
+        if operation.type in PADDED_AXIS and (pad_value is None or -1 not in pad_value.shape):
             out = flatten(operation.outputs)[0]
             if outputs[out].get(axis := axis_of(out, PADDED_AXIS[operation.type])) is UNEVEN:
                 del outputs[out][axis]

@@ -54,13 +54,14 @@ class Loss:
         self.sizes = self.random.choice([(1, 2), (2, 1), (1, 1), (3, 2), (2, 0), (0, 2)])
         with mf.Program(seed=0) as self.program:
             self.start(first)
-            for _ in range(0 if first == "per_rank" else self.random.randint(first is None, 4)):
+            more = self.random.randint(0, first != "per_rank") if first else self.random.randint(1, 5)
+            for _ in range(more):
                 self.go_on()
             result = L.tanh(L.cast(self.values[-1], "float64") * self.weight() + self.weight())
             self.loss = self.random.choice(ENDINGS)(result)
         # Most ops' gradients have nothing to do with ranks, and take long to compile.
         weights = [parameter for parameter in self.program.parameters if parameter.trainable]
-        self.trained = weights[0 if first is None or self.random.random() < 0.3 else -2 :]
+        self.trained = weights[0 if self.random.random() < (0.1 if first else 0.5) else -2 :]
         self.types = [operation.type for operation in self.program.needed([self.loss])[0]]
 
     def weight(self, value=None):

@@ -52,6 +52,14 @@ def test_mixing_is_refused_unless_it_is_meant(name, rows):
     minimize(lambda h: MIXING[name](distributed.per_rank(h)), rows)
 
 
+def test_padding_of_an_unknown_size_is_refused():
+    def pad(h):
+        return L.sequence_pad(mf.data("words", [-1, 4], lod_level=1), distributed.all_gather(h))[0]
+
+    with pytest.raises(mf.MiniflowError, match=BOTH_WAYS):
+        minimize(pad)
+
+
 def test_per_rank_excuses_only_the_rows_that_it_marks():
     with pytest.raises(mf.MiniflowError, match=BOTH_WAYS):
         minimize(lambda h: L.softmax(h - L.mean(distributed.per_rank(h)), 0))
