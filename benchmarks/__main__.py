@@ -8,14 +8,18 @@ import os
 import pkgutil
 import platform
 import sys
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
 from benchmarks import report, suites, worker
-from benchmarks.case import Case, Options, Side, load
+from benchmarks.case import MINIFLOW, Case, Options, Side, load
 
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
+MARGIN = 1.5  # `--finalists` leaves out a form that took this many times as long as the best peer
 
 
 def parse() -> argparse.Namespace:
@@ -24,33 +28,91 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--only", metavar="PATTERN", default="", help="cases that match a regular expression")
     parser.add_argument("--side", action="append", help="only this column; may be repeated")
-    parser.add_argument("--width", type=int, default=96, help="the width of the ranker's extra case (96)")
+    parser.add_argument("--width", type=int, default=Options.width, help="of the ranker's extra case (96)")
+    parser.add_argument("--checkout", metavar="FOLDER", type=Path, help="another miniflow, for first_step")
     parser.add_argument("--json", metavar="FILE", type=Path, help="save every measurement")
-    parser.add_argument(
-        "--peers", metavar="FILE", type=Path, help="take the peers' figures from a saved file"
+    saved = parser.add_mutually_exclusive_group()
+    saved.add_argument("--peers", metavar="FILE", type=read, help="take the peers' figures from a saved run")
+    saved.add_argument(
+        "--finalists",
+        metavar="FILE",
+        type=read,
+        help="skip the peers' forms that were far behind in that run",
     )
+    saved.add_argument("--show", metavar="FILE", type=read, nargs="+", help="print saved runs, with ranges")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no suite named {', '.join(unknown)}; there are: {', '.join(SUITES)}")
-    args.saved = json.loads(args.peers.read_text()) if args.peers else None
-    if args.saved and args.saved["setting"]["device"] != args.device:
-        parser.error(f"{args.peers} was not measured on {args.device}")
+    for run in filter(None, [args.peers, args.finalists, *(args.show or ())]):
+        if run["setting"]["device"] != args.device:
+            parser.error(f"a saved run was measured with --device {run['setting']['device']}")
+    if args.checkout and not (args.checkout / "miniflow").is_dir():
+        parser.error(f"{args.checkout} has no folder named miniflow")
     return args
 
 
-def measure(suite: str, cases: list[Case], side: Side, options: Options) -> list[worker.Record]:
-    """A peer on the CPU runs under each malloc setting. miniflow runs only as users get it."""
-    if not importlib.util.find_spec(side.library):
+def read(path: str) -> dict[str, Any]:
+    try:
+        return json.loads(Path(path).read_text())
+    except OSError as error:
+        raise argparse.ArgumentTypeError(error) from error
+
+
+def records_of(run: dict[str, Any] | None, suite: str, cases: list[Case]) -> list[worker.Record]:
+    names = {"", *(case.name for case in cases)}  # a worker that dies has no case
+    return [r for r in run["records"] if r["suite"] == suite and r["case"] in names] if run else []
+
+
+def beaten(cases: list[Case], records: list[worker.Record]) -> Iterator[tuple[str, str, str, str]]:
+    """The case, side, form and malloc of each rival's record that is far behind the best."""
+    for case in cases:
+        rivals = report.rivals_of(case)
+        if best := report.best_of(records, case, rivals):
+            for r in records:
+                if report.best_of([r], case, rivals) and r["value"] > MARGIN * best["value"]:
+                    yield r["case"], r["side"], r["form"], r["malloc"]
+
+
+def measure(
+    suite: str, cases: list[Case], side: Side, skipped: set[Any], options: Options
+) -> list[worker.Record]:
+    """A peer on the CPU runs under each malloc setting. miniflow runs once, as users get it."""
+    if side.library != "miniflow" and not importlib.util.find_spec(side.library):
         print(f"{side.name} is left out: {side.library} is not installed.", file=sys.stderr)
         return []
-    mallocs = list(worker.MALLOC) if side.library != "miniflow" and options.device == "cpu" else ["default"]
-    records = (record for malloc in mallocs for record in worker.spawn(suite, side, malloc, options))
-    total = len(mallocs) * sum(len(case.forms.get(side, ())) for case in cases)
+    processes: dict[Any, list[worker.Entry]] = {}
+    for malloc in worker.MALLOC if side.library != "miniflow" and options.device == "cpu" else ["default"]:
+        for case in cases:
+            for form in case.forms.get(side, ()):
+                if (case.name, side.name, form, malloc) not in skipped:
+                    entry = case.name, form
+                    processes.setdefault((malloc, case.measure.isolated and entry), []).append(entry)
+    records = (
+        record
+        for (malloc, _), entries in processes.items()
+        for record in worker.spawn(suite, side, malloc, entries, options)
+    )
+    total = sum(map(len, processes.values()))
     return list(tqdm(records, f"{suite}: {side.name}", total, leave=False, disable=None))
 
 
+def race(suite: str, cases: list[Case], args: argparse.Namespace, options: Options) -> list[worker.Record]:
+    skipped, records = set(beaten(cases, records_of(args.finalists, suite, cases))), []
+    for side in report.sides_of(cases):
+        if args.peers and side.library != "miniflow":
+            records += [r for r in records_of(args.peers, suite, cases) if r["side"] == side.name]
+        elif not args.side or side.name in args.side:
+            records += measure(suite, cases, side, skipped, options)
+    counted = [record for record in records if record["side"] == MINIFLOW.name and "flops" in record]
+    if counted and options.device == "cpu":
+        peak = worker.fma_peak()
+        for record in counted:
+            record["peak"] = peak
+    return records
+
+
 def setting(device: str) -> dict[str, object]:
-    libraries = [name for name in ("numpy", "numba", "torch", "jax") if importlib.util.find_spec(name)]
+    libraries = [name for name in ("numpy", "llvmlite", "torch", "jax") if importlib.util.find_spec(name)]
     machine: dict[str, object] = {"device": device, "machine": platform.machine(), "cores": os.cpu_count()}
     machine["load at the start"] = round(os.getloadavg()[0], 2)  # on a busy machine the figures mean nothing
     versions = {name: importlib.metadata.version(name) for name in libraries}
@@ -59,28 +121,24 @@ def setting(device: str) -> dict[str, object]:
 
 def main() -> int:
     args = parse()
-    options = Options(args.device, args.only, args.width)
-    measured_on, everything, status = setting(args.device), [], 0
-    print(", ".join(f"{name} {value}" for name, value in measured_on.items()))
+    checkout = str(args.checkout.resolve()) if args.checkout else ""
+    options = Options(args.device, args.only, args.width, checkout)
+    this_run: dict[str, Any] = {"setting": setting(args.device), "checkout": checkout, "records": []}
+    runs, status = args.show or [this_run], 0
+    for run in runs:
+        print(", ".join(f"{name} {value}" for name, value in run["setting"].items()))
     for suite in args.suites or SUITES:
-        description, cases = load(suite, options)
-        names, records = {case.name for case in cases}, []
-        sides = report.sides_of(cases)
-        # Like each peer, miniflow gets two processes. They come first and last, as machines drift.
-        for side in sides + [side for side in sides if side.library == "miniflow" and args.device == "cpu"]:
-            if args.saved and side.library != "miniflow":
-                same = (r for r in args.saved["records"] if (r["suite"], r["side"]) == (suite, side.name))
-                records += [record for record in same if record["case"] in names]
-            elif not args.side or side.name in args.side:
-                records += measure(suite, cases, side, options)
-        if records:
-            print(f"\n## {suite}\n\n{description.strip()}\n\n{report.table(cases, records)}", flush=True)
-        for fault in report.faults(records):
+        description, cases = load(suite, replace(options, checkout=runs[0].get("checkout", "")))
+        if not args.show:
+            this_run["records"] += race(suite, cases, args, options)
+        found = [records for run in runs if (records := records_of(run, suite, cases))]
+        if found:
+            print(f"\n## {suite}\n\n{description.strip()}\n\n{report.table(cases, found)}", flush=True)
+        for fault in (fault for records in found for fault in report.faults(records)):
             print(f"\n**Fault.** {fault}")
             status = 1
-        everything += records
-        if args.json:
-            args.json.write_text(json.dumps({"setting": measured_on, "records": everything}))
+        if args.json and not args.show:
+            args.json.write_text(json.dumps(this_run))
     return status
 
 

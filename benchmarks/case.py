@@ -21,6 +21,7 @@ class Side:
     name: str
     library: str
     rival: bool = False  # does it count towards the ratio?
+    threads: int | None = None  # confines miniflow to this many threads, on as many cores
 
 
 MINIFLOW = Side("miniflow", "miniflow")
@@ -40,13 +41,15 @@ class Case:
     cycle: int = 1  # the number of steps after which the batches repeat
     measure: Measure = TIME
     limit: float | None = None  # a figure to beat, where no peer sets one
+    flops: Callable[[Any], float] | None = None  # of one step's matrix products, from the inputs
 
 
 @dataclass(frozen=True)
 class Options:
-    device: str
-    only: str  # a regular expression for the names of cases
-    width: int
+    device: str = "cpu"
+    only: str = ""  # a regular expression for the names of cases
+    width: int = 96  # of the ranker's extra case
+    checkout: str = ""  # the other checkout of `first_step`
 
 
 def load(suite: str, options: Options) -> tuple[str, list[Case]]:

@@ -1,52 +1,49 @@
-"""Draw the README's chart: `python -m benchmarks.chart docs/speed.svg results.json ...`."""
+"""Draw the README's chart from a file for each run: `python -m benchmarks.chart docs/speed.svg FILE...`."""
 
 import json
-import re
 import statistics
 import sys
 from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from benchmarks.case import COMPILED, JAX, MINIFLOW, TORCH
+from benchmarks import report
+from benchmarks.case import Options, load
+from benchmarks.worker import Record
 
 # label, suite, and a pattern for its cases
 BARS = [
+    ("Six everyday models, training step", "steps", ""),
     ("Ranker, training step", "ranker", ""),
     ("Tagger, training step", "models", "tagger"),
     ("Transformer, training step", "models", "Transformer"),
     ("Five ranking ops", "five", ""),
+    ("fc, forward and backward", "fc", ""),
     ("Ops on sequences", "ragged", ""),
     ("Dense ops and optimizers", "dense", ""),
 ]
 
 
-def ratios(records: list[dict], suite: str, pattern: str) -> list[float]:
-    """For each case, the best peer's time over miniflow's."""
-    timed = [
-        r for r in records if r["suite"] == suite and re.search(pattern, r["case"], re.I) and "value" in r
-    ]
-
-    def best(case: str, *sides: str) -> float:
-        return min(r["value"] for r in timed if r["case"] == case and r["side"] in sides)
-
-    cases = {record["case"] for record in timed}
-    return [best(case, TORCH.name, COMPILED.name, JAX.name) / best(case, MINIFLOW.name) for case in cases]
+def means(runs: list[list[Record]], suite: str, pattern: str) -> list[float]:
+    """For each run that has these cases, the geometric mean of the best peer's time over miniflow's."""
+    cases = load(suite, Options(only=pattern))[1]
+    ratios = (report.ratios(cases, [record for record in run if record["suite"] == suite]) for run in runs)
+    return [statistics.geometric_mean(by_case.values()) for by_case in ratios if by_case]
 
 
 def main(target: str, *sources: str) -> None:
-    records = [record for source in sources for record in json.loads(Path(source).read_text())["records"]]
+    runs = [json.loads(Path(source).read_text())["records"] for source in sources]
+    bars = {label: found for label, suite, pattern in BARS if (found := means(runs, suite, pattern))}
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"})
-    figure, axes = plt.subplots(figsize=(7.5, 2.8), layout="constrained")
-    means = [statistics.geometric_mean(ratios(records, suite, pattern)) for _, suite, pattern in BARS]
-    axes.bar_label(
-        axes.barh([label for label, *_ in BARS], means, 0.6, color="#2f6fb3"), fmt="%.1fx", padding=4
-    )
+    figure, axes = plt.subplots(figsize=(7.5, 0.7 + 0.35 * len(bars)), layout="constrained")
+    highest = axes.barh(list(bars), list(map(max, bars.values())), 0.6, color="#a9c5e3")
+    axes.barh(list(bars), list(map(min, bars.values())), 0.6, color="#2f6fb3")
+    axes.bar_label(highest, list(map(report.span, bars.values())), padding=4)
     axes.axvline(1, color="#c77c11")
     axes.invert_yaxis()
-    axes.margins(x=0.08)
+    axes.margins(x=0.22)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("Speed over the fastest peer, geometric mean (the line is a tie)")
+    axes.set_xlabel("Speed over the fastest peer: geometric mean, lowest to highest run")
     figure.savefig(target, metadata={"Date": None, "Creator": None})
 
 

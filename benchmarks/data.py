@@ -1,5 +1,7 @@
 """Seeded inputs, and their conversion for each library."""
 
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,11 @@ class Ragged:
 
     data: np.ndarray
     lengths: np.ndarray
+    outer: np.ndarray | None = None  # the lengths of a level above, which counts sequences
+
+    @property
+    def levels(self) -> list[np.ndarray]:
+        return [self.lengths] if self.outer is None else [self.outer, self.lengths]
 
     @property
     def offsets(self) -> np.ndarray:
@@ -63,12 +70,26 @@ def to_miniflow(value: np.ndarray | Ragged, device: str) -> Any:
     import miniflow as mf
 
     if isinstance(value, Ragged):
-        return mf.LoDTensor(to_miniflow(value.data, device), [value.offsets])
+        return mf.LoDTensor.from_lengths(to_miniflow(value.data, device), value.levels)
     if device == "cpu":
         return value
     import cupy
 
     return cupy.asarray(value)
+
+
+def feeds(batches: Sequence[Mapping[str, Any]], device: str) -> Iterator[dict[str, Any]]:
+    """The batches over and over, each time as new `LoDTensor`s made from arrays and lengths."""
+    import miniflow as mf
+
+    placed = [
+        [(k, to_miniflow(rows(v), device), isinstance(v, Ragged) and v.levels) for k, v in batch.items()]
+        for batch in batches
+    ]
+    return (
+        {name: mf.LoDTensor.from_lengths(data, levels) if levels else data for name, data, levels in batch}
+        for batch in itertools.cycle(placed)
+    )
 
 
 def to_torch(value: np.ndarray | Ragged, device: str) -> Any:

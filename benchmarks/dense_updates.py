@@ -38,8 +38,7 @@ UPDATES = [
 def cases(size: str, rows: int, device: str) -> Iterator[Case]:
     for update in UPDATES:
         forms = {MINIFLOW: {"op": partial(_miniflow, update)}, TORCH: {"optim": partial(_torch, update)}}
-        if not update.lazy:
-            forms[JAX] = {"donated": partial(_jax, update)}
+        forms[JAX] = {"donated": partial(_jax, update)}
         yield Case(f"{update}, {size}", partial(_inputs, update, rows), forms, CYCLE if update.sparse else 1)
 
 
@@ -119,6 +118,11 @@ def _jax(update: Update, inputs: Inputs, device: str) -> Any:
             return p.at[ids].add(-RATE * g, mode="promise_in_bounds"), m, v, t
         if update.sparse:
             g = jnp.zeros_like(p).at[ids].add(g, mode="promise_in_bounds")
+        if update.lazy:  # a repeated id computes the same row again, and writes the same values
+            g, t = g[ids], t + 1
+            mean, squares = 0.9 * m[ids] + 0.1 * g, 0.999 * v[ids] + 0.001 * g * g
+            rows = p[ids] - RATE * mean / (1 - 0.9**t) / (jnp.sqrt(squares / (1 - 0.999**t)) + 1e-8)
+            return p.at[ids].set(rows), m.at[ids].set(mean), v.at[ids].set(squares), t
         if update.clip_norm:
             g = g * jnp.minimum(1, update.clip_norm / jnp.sqrt(jnp.vdot(g, g)))
         if update.optimizer == "Momentum":

@@ -19,6 +19,7 @@ WARM_UP, SAMPLE, TOTAL = 0.05, 0.01, 0.25  # seconds
 class Measure:
     take: Callable[[Step, int, Callable[[], object]], float]  # (step, cycle, synchronize)
     show: Callable[[float], str]
+    isolated: bool = False  # does each form need a process that has run no other?
 
 
 def _seconds(step: Step, cycle: int, synchronize: Callable[[], object]) -> float:
@@ -47,6 +48,8 @@ def _seconds(step: Step, cycle: int, synchronize: Callable[[], object]) -> float
 
 
 def _show_seconds(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
     return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.2f} ms"
 
 
@@ -67,4 +70,4 @@ def _high_water_mark() -> int:
 
 
 TIME = Measure(_seconds, _show_seconds)
-MEMORY = Measure(_peak_bytes, lambda size: f"{size / 1e6:.1f} MB")
+MEMORY = Measure(_peak_bytes, lambda size: f"{size / 1e6:.1f} MB", isolated=True)

@@ -1,4 +1,4 @@
-"""A case for a model with parameters, over a cycle of ragged batches, in miniflow and in PyTorch."""
+"""A case for a model with parameters, over a cycle of ragged batches, in miniflow, PyTorch and JAX."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.case import COMPILED, MINIFLOW, TORCH, Case
-from benchmarks.data import Ragged, normal, rows, to_torch
+from benchmarks.case import COMPILED, JAX, MINIFLOW, TORCH, Case
+from benchmarks.data import Ragged, normal, rows, to_jax, to_torch
 from benchmarks.data import to_miniflow as placed
 
 RATE, EPSILON = 1e-3, 1e-5
@@ -26,6 +26,7 @@ class Model:
     batch: Callable[[np.random.Generator, int], Batch]
     miniflow: Callable[..., Any]  # (layers, parameters, **variables)
     torch: Mapping[str, Callable[..., Any]]  # (torch_sequences, parameters, layouts, **tensors)
+    jax: Mapping[str, Callable[..., Any]]  # (jax_sequences, parameters, the batch on the host, **arrays)
     compiled: Mapping[str, Callable[..., Any]] | None = None
     mode: str = "differentiate"  # or "train", or "infer"
 
@@ -35,6 +36,7 @@ def model_case(name: str, model: Model, size: int) -> Case:
     for side, functions in (TORCH, model.torch), (COMPILED, model.compiled):
         if functions:
             forms[side] = {label: partial(run_torch, model, form) for label, form in functions.items()}
+    forms[JAX] = {label: partial(run_jax, model, form) for label, form in model.jax.items()}
     cycle = 4 if size < 32 else 2
     return Case(f"{name}, batch {size}", partial(inputs, model, size, cycle), forms, cycle)
 
@@ -144,5 +146,56 @@ def run_torch(model: Model, function: Callable[..., Any], given: Any, device: st
         found = zip(p, p.values() if optimizer else held, strict=False)
         arrays = {name: in_torch_order(name, t.detach().cpu().numpy(), undo=True) for name, t in found}
         return joined([array - values[name] if optimizer else array for name, array in arrays.items()])
+
+    return step, changes
+
+
+def run_jax(model: Model, function: Callable[..., Any], given: Any, device: str) -> Any:
+    import jax
+
+    from benchmarks import jax_sequences, packed_jax
+
+    values, names = given[0], differentiated(given[1][0])
+
+    def compute(batch: Batch, p: Any, moments: Any, arrays: Any) -> Any:
+        """The results, the parameters' gradients if they are results too, and the state if it changes."""
+        cotangent = arrays.pop("cotangent", None)
+
+        def forward(p: Any, *leaves: Any) -> Any:
+            return function(jax_sequences, p, batch, **arrays | dict(zip(names, leaves, strict=False)))
+
+        if model.mode == "infer":
+            return [forward(p)], {}, None
+        if model.mode == "train":
+            loss, d_p = jax.value_and_grad(forward)(p)
+            return [loss], {}, packed_jax.adam(p, moments, d_p, RATE, EPSILON)
+        out, pull_back = jax.vjp(forward, p, *map(arrays.get, names))
+        d_p, *d_inputs = pull_back(cotangent)
+        return [out, *d_inputs], d_p, None
+
+    p, trains, held = {name: to_jax(value) for name, value in values.items()}, model.mode == "train", {}
+    state, donated = (p, packed_jax.adam_start(p) if trains else ()), (0, 1) if trains else ()
+    cycle = itertools.cycle(
+        [
+            (
+                jax.jit(partial(compute, batch), donate_argnums=donated),
+                {k: to_jax(v) for k, v in batch.items()},
+            )
+            for batch in given[1]
+        ]
+    )
+
+    def step() -> Sequence[Any]:
+        nonlocal state, held
+        compiled, arrays = next(cycle)
+        results, held, updated = compiled(*state, arrays)
+        state = updated or state
+        results[0].block_until_ready()
+        return results
+
+    def changes() -> list[np.ndarray]:
+        if trains:
+            return joined([np.asarray(state[0][name]) - value for name, value in values.items()])
+        return joined([held[name] for name in values if name in held])
 
     return step, changes

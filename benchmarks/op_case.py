@@ -38,9 +38,9 @@ def op_case(
         for side, options in {MINIFLOW: {}, **(variants or {})}.items()
     }
     for side, build, functions in (
-        (TORCH, _eager, torch),
+        (TORCH, in_torch, torch),
         (COMPILED, _compiled, torch if compiled is None else compiled),
-        (JAX, _jax, jax),
+        (JAX, in_jax, jax),
     ):
         if functions:
             forms[side] = {label: partial(build, function, wrt) for label, function in functions.items()}
@@ -74,7 +74,7 @@ def _miniflow(function: Function, wrt: Sequence[str], options: Inputs, inputs: I
     return partial(mf.Executor(device, **options).run, program, feed, fetches)
 
 
-def _eager(function: Function, wrt: Sequence[str], inputs: Inputs, device: str) -> Step:
+def in_torch(function: Function, wrt: Sequence[str], inputs: Inputs, device: str) -> Step:
     import torch
 
     tensors = {name: to_torch(inputs[name], device) for name in _needs(function)}
@@ -118,7 +118,7 @@ def _compiled(function: Function, wrt: Sequence[str], inputs: Inputs, device: st
     return partial(both, *[to_torch(inputs[name], device) for name in _fed(function, wrt)])
 
 
-def _jax(function: Function, wrt: Sequence[str], inputs: Inputs, device: str) -> Step:
+def in_jax(function: Function, wrt: Sequence[str], inputs: Inputs, device: str) -> Step:
     import jax
 
     both = jax.jit(_both_passes(jax, jax.vjp, function, wrt))

@@ -7,7 +7,8 @@ import os
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,9 @@ from platformdirs import user_cache_path
 from benchmarks.case import Case, Form, Options, Side, load
 
 Record = dict[str, Any]  # suite, case, side, form, malloc, and either value and results, or error
+Entry = tuple[str, str]  # the names of a case and of a form
 
+ROOT = Path(__file__).parent.parent
 CACHE = user_cache_path("miniflow-benchmarks")
 DEFAULTS = {
     "TORCHINDUCTOR_CACHE_DIR": str(CACHE / "inductor"),
@@ -33,33 +36,47 @@ MALLOC = {
 BLAS_OVERRIDES = ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")  # they would hide the processor from OpenBLAS
 
 
-def spawn(suite: str, side: Side, malloc: str, options: Options) -> Iterator[Record]:
+def spawn(suite: str, side: Side, malloc: str, entries: list[Entry], options: Options) -> Iterator[Record]:
     """Start a worker, and yield its records as they come."""
     inherited = {name: value for name, value in os.environ.items() if name not in BLAS_OVERRIDES}
     environment = DEFAULTS | inherited | MALLOC[malloc] | {"JAX_PLATFORMS": options.device}
-    command = [sys.executable, "-m", __name__, suite, side.name, json.dumps(dataclasses.asdict(options))]
+    confine = None
+    if side.threads:
+        environment["MINIFLOW_NUM_THREADS"] = str(side.threads)
+        confine = partial(os.sched_setaffinity, 0, sorted(os.sched_getaffinity(0))[: side.threads])
+    arguments = json.dumps([suite, side.name, entries, dataclasses.asdict(options)])
+    command = [sys.executable, "-m", __name__, arguments]
     common = {"suite": suite, "side": side.name, "malloc": malloc}
-    root = Path(__file__).parent.parent
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, cwd=root) as worker:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, env=environment, cwd=ROOT, preexec_fn=confine
+    ) as worker:
         yield from (common | json.loads(line) for line in worker.stdout or ())
     if worker.returncode:
         yield common | {"case": "", "form": "", "error": f"the worker ended with status {worker.returncode}"}
 
 
-def _work(suite: str, side_name: str, options: Options) -> None:
+def fma_peak() -> float:
+    """The CPU's float32 FLOP/s."""
+    return float(subprocess.check_output([sys.executable, "-m", "benchmarks.peak"], cwd=ROOT))
+
+
+def _work(suite: str, side_name: str, entries: list[list[str]], options: Mapping[str, Any]) -> None:
     records = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints must stay out of the records
-    for case in load(suite, options)[1]:
-        for side in (side for side in case.forms if side.name == side_name):
-            inputs = case.inputs()
-            for name, form in case.forms[side].items():
-                try:
-                    outcome = _run(case, side, form, inputs, options.device)
-                except Exception as error:
-                    traceback.print_exc()
-                    outcome = {"error": repr(error)[:200]}
-                print(json.dumps({"case": case.name, "form": name} | outcome), file=records, flush=True)
-                gc.collect()
+    chosen = Options(**options)
+    for case in load(suite, chosen)[1]:
+        if not (names := [form for name, form in entries if name == case.name]):
+            continue
+        (side,), inputs = (side for side in case.forms if side.name == side_name), case.inputs()
+        common = {"case": case.name} | ({"flops": case.flops(inputs)} if case.flops else {})
+        for name in names:
+            try:
+                outcome = _run(case, side, case.forms[side][name], inputs, chosen.device)
+            except Exception as error:
+                traceback.print_exc()
+                outcome = {"error": repr(error)[:200]}
+            print(json.dumps(common | {"form": name} | outcome), file=records, flush=True)
+            gc.collect()
 
 
 def _run(case: Case, side: Side, form: Form, inputs: Any, device: str) -> Record:
@@ -89,4 +106,4 @@ def _fingerprint(result: Any) -> list[float]:
 
 
 if __name__ == "__main__":
-    _work(sys.argv[1], sys.argv[2], Options(**json.loads(sys.argv[3])))
+    _work(*json.loads(sys.argv[1]))

@@ -3,6 +3,7 @@
 The tagger (examples/tagger.py without dropout; 16 words a sentence, 4 characters a word) and the two-layer
 Transformer encoder (32 words) are whole Adam steps. The ops run forward and backward, 128 wide or on 17 tags;
 the RNNs include their input projection, as PyTorch's must. "Buckets" pads only within a factor of the length.
+JAX is compiled for each batch, and its loops are `lax.scan` over sequences laid end to end.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,10 +15,13 @@ import numpy as np
 
 from benchmarks.case import Case, Options
 from benchmarks.data import Ragged, long_tailed, normal, position_encoding, zipf
+from benchmarks.dense_ops import jax_cross_entropy
 from benchmarks.model_case import Batch, Model, Shapes, model_case
+from benchmarks.step_models import dense
 
 WIDTH, HEADS, TAGS, WORDS, CHARS = 128, 4, 17, 8000, 100
 PADDINGS = {"padded": inf, "buckets of 2x": 2, "buckets of 4x": 4}
+JAX_PADDINGS = {"buckets of 2x": 2, "buckets of 4x": 4}
 
 
 def cases(options: Options) -> Iterator[Case]:
@@ -57,12 +61,12 @@ def sentences(mean: int, rng: np.random.Generator, size: int) -> Batch:
     }
 
 
-def dense(name: str, inputs: int, outputs: int) -> Shapes:
-    return {f"{name}.w": (inputs, outputs), f"{name}.b": (outputs,)}
-
-
 def linear(p: Any, name: str, x: Any) -> Any:
     return p[f"{name}.b"].addmm(x, p[f"{name}.w"])
+
+
+def jax_linear(p: Any, name: str, x: Any) -> Any:
+    return x @ p[f"{name}.w"] + p[f"{name}.b"]
 
 
 def lstm_shapes(name: str, inputs: int, width: int) -> Shapes:
@@ -87,7 +91,11 @@ def lstm() -> Model:
     forms = {label: partial(peer, ratio) for label, ratio in {"packed": None, **PADDINGS}.items()}
     batch = vectors(16, "x", WIDTH, WIDTH)
     return Model(
-        lstm_shapes("lstm", WIDTH, WIDTH), batch, lambda L, p, x: miniflow_lstm(L, p, "lstm", x), forms
+        lstm_shapes("lstm", WIDTH, WIDTH),
+        batch,
+        lambda L, p, x: miniflow_lstm(L, p, "lstm", x),
+        forms,
+        {"scan": lambda J, p, host, x: J.lstm(p, "lstm", x, host["x"])},
     )
 
 
@@ -100,6 +108,7 @@ def gru() -> Model:
         vectors(16, "x", WIDTH, WIDTH),
         lambda L, p, x: L.gru(x @ p["input.w"], p["h"], p["input.b"]),
         {"packed loop": peer},
+        {"scan": lambda J, p, host, x: J.gru(jax_linear(p, "input", x), p["h"], host["x"])},
     )
 
 
@@ -115,11 +124,15 @@ def crf() -> Model:
     def peer(partition: str, T: Any, p: Any, layouts: Any, x: Any, tags: Any) -> Any:
         return T.crf_cost(getattr(T, f"{partition}_partition"), x, p["transition"], tags, layouts["x"])
 
+    def scan(partition: str, J: Any, p: Any, host: Batch, x: Any, tags: Any) -> Any:
+        return J.crf_cost(getattr(J, f"{partition}_partition"), x, p["transition"], tags, host["x"])
+
     return Model(
         {"transition": (TAGS + 2, TAGS)},
         batch,
         lambda L, p, x, tags: L.linear_chain_crf(x, p["transition"], tags),
         {f"packed loop, {partition}": partial(peer, partition) for partition in ("log", "scaled")},
+        {f"scan, {partition}": partial(scan, partition) for partition in ("log", "scaled")},
     )
 
 
@@ -129,6 +142,7 @@ def decoding() -> Model:
         vectors(16, "x", TAGS),
         lambda L, p, x: L.crf_decoding(x, p["transition"]),
         {"packed loop": lambda T, p, layouts, x: T.viterbi(x, p["transition"], layouts["x"])},
+        {"scan": lambda J, p, host, x: J.viterbi(x, p["transition"], host["x"])},
         mode="infer",
     )
 
@@ -144,6 +158,9 @@ def attention(causal: bool, mean: int) -> Model:
     def peer(form: Any, T: Any, p: Any, layouts: Any, **qkv: Any) -> Any:
         return form(T)([x.unflatten(1, (HEADS, -1)) for x in qkv.values()], layouts["q"], causal).flatten(1)
 
+    def in_jax(ratio: float, J: Any, p: Any, host: Batch, q: Any, k: Any, v: Any) -> Any:
+        return J.attention(ratio, [q, k, v], HEADS, host["q"], causal)
+
     return Model(
         {},
         vectors(mean, "qkv", WIDTH, WIDTH),
@@ -153,6 +170,7 @@ def attention(causal: bool, mean: int) -> Model:
             for label, form in ATTENTIONS.items()
             if not (causal and label == "nested")
         },
+        {label: partial(in_jax, ratio) for label, ratio in JAX_PADDINGS.items()},
     )
 
 
@@ -189,8 +207,15 @@ def tagger() -> Model:
         emission = linear(p, "out", torch_lstm(ratio, T, p, words_lstms, x, layouts["words"]))
         return T.crf_cost(T.scaled_partition, emission, p["transition"], tags, layouts["words"]).mean()
 
+    def scan(J: Any, p: Any, host: Batch, words: Any, tags: Any, chars: Any) -> Any:
+        letters = p["char_table"].at[chars].get(**J.SURE)
+        spelling = [J.lstm(p, name, letters, host["chars"], only_ends=True) for name in chars_lstms]
+        x = J.jnp.hstack([p["word_table"].at[words].get(**J.SURE), *spelling])
+        emission = jax_linear(p, "out", J.jnp.hstack([J.lstm(p, n, x, host["words"]) for n in words_lstms]))
+        return J.crf_cost(J.scaled_partition, emission, p["transition"], tags, host["words"]).mean()
+
     forms = {label: partial(peer, ratio) for label, ratio in {"packed": None, **PADDINGS}.items()}
-    return Model(shapes | dense("out", 256, TAGS), batch, miniflow, forms, mode="train")
+    return Model(shapes | dense("out", 256, TAGS), batch, miniflow, forms, {"scan": scan}, mode="train")
 
 
 def transformer(width: int) -> Model:
@@ -230,6 +255,24 @@ def transformer(width: int) -> Model:
             x = after(w, x, form(T)(before(w, x), layout, False).flatten(1))
         return functional.cross_entropy(linear(p, "out", x), tags)
 
+    def in_jax(ratio: float, J: Any, p: Any, host: Batch, words: Any, tags: Any) -> Any:
+        def norm(name: str, x: Any) -> Any:
+            return J.jax.nn.standardize(x, epsilon=1e-5) * p[f"{name}.scale"] + p[f"{name}.bias"]
+
+        layout = host["words"]
+        x = (
+            p["table"].at[words].get(**J.SURE)
+            + position_encoding(max(layout.lengths), width)[layout.positions]
+        )
+        for layer in "encoder.0", "encoder.1":
+            qkv = [jax_linear(p, f"{layer}.attention.{name}", x) for name in "qkv"]
+            attended = J.attention(ratio, qkv, HEADS, layout)
+            x = norm(f"{layer}.norm1", x + jax_linear(p, f"{layer}.attention.out", attended))
+            hidden = J.jax.nn.relu(jax_linear(p, f"{layer}.fc1", x))
+            x = norm(f"{layer}.norm2", x + jax_linear(p, f"{layer}.fc2", hidden))
+        return jax_cross_entropy(J.jax, jax_linear(p, "out", x), tags).mean()
+
+    jitted = {label: partial(in_jax, ratio) for label, ratio in JAX_PADDINGS.items()}
     eager = {label: partial(peer, form, False) for label, form in ATTENTIONS.items() if label != "nested"}
     compiled = {label: partial(peer, ATTENTIONS[label], True) for label in ("buckets of 2x", "each sequence")}
-    return Model(shapes, partial(sentences, 32), miniflow, eager, compiled, "train")
+    return Model(shapes, partial(sentences, 32), miniflow, eager, jitted, compiled, "train")

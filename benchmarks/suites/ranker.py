@@ -1,4 +1,4 @@
-"""The ranker's training step in float32, with a new ragged batch each step.
+"""The ranker's training step in float32, with new lengths and a new feed in every step.
 
 Ids follow Zipf's law over 50,000 words. Lengths are log-normal, averaging 8 for queries and 60 for documents.
 "factored" is another algorithm, in PyTorch: the model multiplied out by hand so that no word's vector is ever
@@ -16,11 +16,11 @@ import numpy as np
 from benchmarks.case import COMPILED, JAX, MINIFLOW, TORCH, UNFUSED, Case, Form, Options, Side
 from benchmarks.data import (
     Ragged,
+    feeds,
     long_tailed,
     normal,
     position_encoding,
     to_jax,
-    to_miniflow,
     to_torch,
     zipf,
 )
@@ -43,8 +43,8 @@ class Inputs:
 
 
 def cases(options: Options) -> Iterator[Case]:
-    for batch, width in dict.fromkeys([(32, 128), (256, 128), (1024, 128), (256, options.width)]):
-        cycle = {32: 16, 256: 8, 1024: 4}[batch]
+    for batch, width in dict.fromkeys([(24, 128), (256, 128), (1024, 128), (256, options.width)]):
+        cycle = 8 if batch == 24 else 4
         yield Case(f"batch {batch}, width {width}", partial(inputs, [batch] * cycle, width), FORMS, cycle)
 
 
@@ -85,9 +85,9 @@ def miniflow(
         wrap(mf.optimizer.SGD(RATE)).minimize(loss)
 
     executor = mf.Executor(device, fuse=fuse)
-    feeds = itertools.cycle([{k: to_miniflow(v, device) for k, v in b.items()} for b in given.batches])
+    upcoming = feeds(given.batches, device)
     return (
-        lambda: executor.run(program, next(feeds), [loss]),
+        lambda: executor.run(program, next(upcoming), [loss]),
         lambda: changes(given, executor.scope["table"], executor.scope["attention"]),
     )
 
@@ -214,15 +214,6 @@ def torch_factored(given: Inputs, device: str) -> Training:
     return step, lambda: changes(given, table.cpu(), attention.cpu())
 
 
-def bucketed(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Round the rows up to one of 16 sizes per doubling. The extra rows make one more sequence."""
-    count = len(batch["ids"])
-    extra = -count % (1 << max(0, count.bit_length() - 5))
-    fills = {"ids": 0, "positions": 0, "segments": len(batch["lengths"])}
-    grown = {name: np.pad(batch[name], (0, extra), constant_values=fill) for name, fill in fills.items()}
-    return grown | {"lengths": np.append(batch["lengths"], extra), "label": batch["label"]}
-
-
 def jax_form(scores: Callable[[Any, Any], Any], given: Inputs, device: str) -> Training:
     import jax
 
@@ -232,7 +223,7 @@ def jax_form(scores: Callable[[Any, Any], Any], given: Inputs, device: str) -> T
         segments, lengths = batch["segments"], batch["lengths"]
         weighted = words * jax_softmax(jax, scores(words, attention), segments, lengths)[:, None]
         pooled = jax.ops.segment_sum(weighted, segments, len(lengths), indices_are_sorted=True, mode=mode)
-        return pairwise_loss(jax.nn.softplus, pooled[:-1], batch["label"])
+        return pairwise_loss(jax.nn.softplus, pooled, batch["label"])
 
     @partial(jax.jit, donate_argnums=(0, 1))
     def train(table: Any, attention: Any, encoding: Any, batch: Any) -> Any:
@@ -241,7 +232,7 @@ def jax_form(scores: Callable[[Any, Any], Any], given: Inputs, device: str) -> T
         return table.at[batch["ids"]].add(-RATE * d_words, mode=mode), attention - RATE * d_attention, loss
 
     table, attention, encoding = map(to_jax, (given.table, given.attention, given.encoding))
-    batches = itertools.cycle([jax.tree.map(to_jax, bucketed(packed(batch))) for batch in given.batches])
+    batches = itertools.cycle([jax.tree.map(to_jax, packed(batch)) for batch in given.batches])
 
     def step() -> Sequence[Any]:
         nonlocal table, attention
