@@ -9,7 +9,6 @@ import pkgutil
 import platform
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -122,13 +121,13 @@ def setting(device: str) -> dict[str, object]:
 def main() -> int:
     args = parse()
     checkout = str(args.checkout.resolve()) if args.checkout else ""
-    options = Options(args.device, args.only, args.width, checkout)
     this_run: dict[str, Any] = {"setting": setting(args.device), "checkout": checkout, "records": []}
     runs, status = args.show or [this_run], 0
+    options = Options(args.device, args.only, args.width, max(run.get("checkout", "") for run in runs))
     for run in runs:
         print(", ".join(f"{name} {value}" for name, value in run["setting"].items()))
     for suite in args.suites or SUITES:
-        description, cases = load(suite, replace(options, checkout=runs[0].get("checkout", "")))
+        description, cases = load(suite, options)
         if not args.show:
             this_run["records"] += race(suite, cases, args, options)
         found = [records for run in runs if (records := records_of(run, suite, cases))]
