@@ -5,7 +5,7 @@ import sys
 if sys.platform == "win32":
     raise ImportError("miniflow does not run on Windows; use it under WSL (Windows Subsystem for Linux)")
 
-from miniflow import distributed, interop, jit, kernels, layers, optimizer, testing
+from miniflow import backends, distributed, interop, jit, kernels, layers, optimizer, testing
 from miniflow.backward import append_backward, gradients
 from miniflow.batching import batches
 from miniflow.core import initializer, pickling
@@ -23,7 +23,8 @@ from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import Variable, grad_var_name
 from miniflow.io import load, save
-from miniflow.runtime.executor import Executor, evaluate
+from miniflow.runtime.evaluation import evaluate
+from miniflow.runtime.executor import Executor
 from miniflow.runtime.profiler import profile
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "agree",
     "append_backward",
     "append_op",
+    "backends",
     "batches",
     "check",
     "data",

@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -81,12 +80,5 @@ def to_host(array: Array) -> np.ndarray:
 
 CPU = Device()
 
-
-def find_device(name: str) -> Device:
-    if name == "cpu":
-        return CPU
-    if isinstance(name, str) and (match := re.fullmatch(r"cuda(?::([0-9]{1,9}))?", name)):
-        from miniflow.core.cuda import find_gpu
-
-        return find_gpu(int(match[1] or 0))
-    raise DeviceError(f"the device must be 'cpu', 'cuda' or 'cuda:N', but is {name!r}")
+if CPU.address(_probe := np.empty(2)[1:]) != _probe.ctypes.data:
+    raise DeviceError(f"NumPy {np.__version__} does not keep an array's address where miniflow expects it")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from miniflow.core.errors import InvalidError
@@ -14,6 +14,8 @@ from miniflow.core.lod import longest
 
 if TYPE_CHECKING:
     from miniflow.core.variable import Variable
+
+MAX_SIZE = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -103,18 +105,27 @@ def as_dim(size: Dim | int) -> Dim:
     return size if isinstance(size, Dim) else _fixed(int(size))
 
 
-def _multiply(*sizes: int) -> int:
-    return math.prod(sizes)
+def _multiply(first: int, second: int) -> int:
+    if first > MAX_SIZE // max(second, 1):
+        raise InvalidError(f"a size must be from 0 to 2**63, but is {first * second}")
+    return first * second
 
 
 def product(sizes: Iterable[Dim | int]) -> Dim:
     """The number of elements in these axes. Among ones, a ragged dimension stays itself."""
     dims = [dim for dim in map(as_dim, sizes) if dim is not ONE]
-    unknown = [dim for dim in dims if dim.size is None]
     if len(dims) == 1:
         return dims[0]
     known = _fixed(math.prod(dim.size for dim in dims if dim.size is not None))
-    return unknown[0].derive(_multiply, *unknown, known) if unknown else known
+    unknown = [dim for dim in dims if dim.size is None]
+    return reduce(lambda a, b: a.derive(_multiply, a, b), [*unknown, known]) if unknown else known
+
+
+def factors(dim: Dim) -> tuple[Dim, int]:
+    """A size and a fixed number whose product this is."""
+    if dim.compute is _multiply and (count := getattr(dim.sources[1], "size", None)):
+        return dim.sources[0], count  # type: ignore[return-value]
+    return dim, 1
 
 
 ONE = _fixed(1)
@@ -140,15 +151,21 @@ def agree(first: Dim | int, *others: Dim | int) -> Dim:
     return best
 
 
-def check(condition: Callable[..., object], *sources: Source) -> None:
-    """Call `condition`, which raises on bad input: now if all sources are fixed sizes, else on every run."""
+@dataclass(frozen=True)
+class Check:
+    """A condition in the place of a size's function. The size is 0."""
 
-    def checked(*values: object) -> int:
-        condition(*values)
+    condition: Callable[..., object]
+
+    def __call__(self, *values: object) -> int:
+        self.condition(*values)
         return 0
 
+
+def check(condition: Callable[..., object], *sources: Source) -> None:
+    """Call `condition`, which raises on bad input: now if all sources are fixed sizes, else on every run."""
     sizes = [source.size if isinstance(source, Dim) else None for source in sources]
     if None not in sizes:
         condition(*sizes)
     elif inference := current_inference.get():
-        inference.checks.append(Dim.computed(checked, *sources))
+        inference.checks.append(Dim.computed(Check(condition), *sources))

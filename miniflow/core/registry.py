@@ -16,8 +16,6 @@ if TYPE_CHECKING:
     from miniflow.core.grad import GradOp
     from miniflow.core.op import Op
 
-DEVICES = ("cpu", "cuda")
-
 Key: TypeAlias = tuple[str, str, str]
 Kernel: TypeAlias = Callable[[Any], None]
 K = TypeVar("K", bound=Kernel)
@@ -28,6 +26,7 @@ class OpRegistry:
 
     def __init__(self, plugin_group: str | None = None) -> None:
         self.ops: dict[str, Op] = {}
+        self.devices: list[str] = ["cpu", "cuda"]
         self.version = 0  # counts changes, so that executors know when to plan again
         self._kernels: dict[Key, dict[str, Kernel]] = {}
         self._plugin_group = plugin_group  # None once loading has begun
@@ -46,6 +45,15 @@ class OpRegistry:
                     self.ops, self._kernels = before
                     fault = f"{type(error).__name__}: {error}"
                     warnings.warn(f"miniflow plugin {plugin.name!r} is left out: {fault}", stacklevel=2)
+
+    def add_device(self, name: str) -> None:
+        """Accept kernels for a new device. It starts with the `jit` kernels that name no device."""
+        if name not in self.devices:
+            self.devices.append(name)
+            for (type, _, dtype), variants in list(self._kernels.items()):
+                for library, kernel in variants.items():
+                    if getattr(kernel, "portable", False):
+                        self._kernels.setdefault((type, name, dtype), {})[library] = kernel
 
     def add_op(self, op: Op) -> None:
         """Add an op. Its module may define it again, as a notebook does; that drops the old kernels."""
@@ -79,8 +87,8 @@ class OpRegistry:
             self.load_plugins()  # or a plugin could replace this kernel in turn
         for key in keys:
             self.owner(key[0])
-            if key[1] not in DEVICES:
-                raise not_found("device", key[1], DEVICES)
+            if key[1] not in self.devices:
+                raise not_found("device", key[1], self.devices)
             old = self._kernels.get(key, {}).get(library)
             if old and not replace and not _defined_again(old, kernel):
                 raise InvalidError(f"{key} already has a {library!r} kernel; pass replace=True to replace it")

@@ -9,7 +9,7 @@ from miniflow import distributed, layers
 from miniflow.core.dtypes import DTYPES, FLOATS
 from miniflow.core.errors import not_found
 from miniflow.core.op import Op
-from miniflow.core.registry import DEVICES, registry
+from miniflow.core.registry import registry
 
 _BOUNDS = {"gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 
@@ -42,12 +42,14 @@ def _dtypes(type: str, device: str) -> str:
 def _gradient(op: Op) -> str:
     if not op.maker:
         return "none"
-    own = any(registry.libraries((op.grad.type, device, dtype)) for device in DEVICES for dtype in FLOATS)
+    own = any(
+        registry.libraries((op.grad.type, device, dtype)) for device in registry.devices for dtype in FLOATS
+    )
     return op.grad.type if own else "from other ops"
 
 
 def _row(op: Op) -> list[str]:
-    return [op.type, *(_dtypes(op.type, device) for device in DEVICES), _gradient(op)]
+    return [op.type, *(_dtypes(op.type, device) for device in registry.devices), _gradient(op)]
 
 
 def _number(bound: float) -> str:
@@ -122,7 +124,7 @@ def _aligned(rows: Iterable[Sequence[str]]) -> str:
 
 def table() -> str:
     """Every op, by device and dtype."""
-    return _aligned([["op", *DEVICES, "gradient"], *map(_row, _ops())])
+    return _aligned([["op", *registry.devices, "gradient"], *map(_row, _ops())])
 
 
 def describe(name: str) -> str:
@@ -133,7 +135,9 @@ def describe(name: str) -> str:
         raise not_found("layer or op", name, known)
     parts = [part for call in _calls(name) for part in call]
     if op := registry.ops.get(name):
-        parts.append(_aligned([*_facts(op), *((device, _dtypes(op.type, device)) for device in DEVICES)]))
+        parts.append(
+            _aligned([*_facts(op), *((device, _dtypes(op.type, device)) for device in registry.devices)])
+        )
     return "\n\n".join(filter(None, parts))
 
 
@@ -141,9 +145,11 @@ def markdown() -> str:
     """The reference page. It leaves out plugins' ops."""
     ops = {op.type: op for op in _ops() if op.infer.__module__.startswith("miniflow.")}
     names = sorted({*ops, *_functions()})
-    rows = [["name", *DEVICES, "gradient"], ["---"] * (len(DEVICES) + 2)]
+    rows = [["name", *registry.devices, "gradient"], ["---"] * (len(registry.devices) + 2)]
     for name in names:
-        cells = _row(ops[name])[1:] if name in ops else ["composite"] * len(DEVICES) + ["from other ops"]
+        cells = (
+            _row(ops[name])[1:] if name in ops else ["composite"] * len(registry.devices) + ["from other ops"]
+        )
         rows.append([f"[{name}](#{name})", *cells])
     parts = [_PREFACE, "\n".join(f"| {' | '.join(row)} |" for row in rows)]
     for name in names:

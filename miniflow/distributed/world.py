@@ -128,7 +128,7 @@ class MPIWorld(World):
 
 def _limit_threads(threads: int) -> None:
     """Keep this rank's kernels and BLAS to its share of the machine."""
-    from miniflow.jit.cpu import pool
+    from miniflow.backends.cpu import pool
 
     pool.limit(threads)
     os.environ.setdefault("OMP_NUM_THREADS", str(threads))  # for the libraries that load later

@@ -1,7 +1,7 @@
 """Kernels written once, in Python, for every device. docs/fast-kernels.md describes the language."""
 
-from miniflow.jit.body import helper, per_element, per_row, per_sequence
 from miniflow.jit.context import Context, SparseRows, kernel
+from miniflow.jit.function import helper, per_block, per_element, per_row, per_sequence
 from miniflow.jit.language import (
     In,
     InOut,
@@ -15,6 +15,7 @@ from miniflow.jit.language import (
     Siblings,
     Sum,
     View,
+    dot,
     element,
     finfo,
     lanes,
@@ -26,4 +27,4 @@ from miniflow.jit.language import (
     row,
     sequence,
 )
-from miniflow.jit.steps import Tensor
+from miniflow.jit.tensor import Tensor

@@ -1,118 +1,192 @@
-"""The decorators that mark Python functions as `jit` code."""
+"""A translated body: its typed tree for one kind of arguments, and the effects that the tree has."""
 
 from __future__ import annotations
 
-import ast
-import builtins
-import functools
-import inspect
-import linecache
-import textwrap
-from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from miniflow.core.errors import CompileError
-from miniflow.core.registry import registry
+from miniflow.jit import language, printer, tree
+from miniflow.jit.builder import Builder
+from miniflow.jit.expressions import MATH_FUNCTIONS, Translation, is_number
+from miniflow.jit.function import Function
+from miniflow.jit.statements import Translator
+from miniflow.jit.tree import INT, Block, Buffer, Expr, apply, cast
+from miniflow.jit.views import Window
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-# Set while a `jit` kernel declares its work: what calling a body does.
-launcher: ContextVar[Callable[..., None]] = ContextVar("launcher")
-_defined: dict[tuple[str, str], object] = {}  # the code of each function, by module and name
-
-
-class Function:
-    """A Python function whose source is translated. Calls from other `jit` code are inlined."""
-
-    def __init__(self, function: Callable[..., Any], kind: str) -> None:
-        function = function.function if isinstance(function, Function) else function
-        functools.update_wrapper(self, function)
-        self.function: Callable[..., Any] = function
-        self.name = function.__name__
-        self.kind = kind  # "helper", "element", "row" or "sequence"
-        self.file, self.first_line = function.__code__.co_filename, function.__code__.co_firstlineno
-        # The text is taken now: by the first run, the file may have been edited.
-        linecache.checkcache(self.file)
-        self._lines = linecache.getlines(self.file, function.__globals__)
-        name, code = (function.__module__, function.__qualname__), function.__code__
-        if _defined.setdefault(name, code) is not code and "<locals>" not in name[1]:
-            _defined[name] = code
-            registry.version += 1  # defined again, as in a notebook: plans may hold the old code
-
-    @functools.cached_property
-    def definition(self) -> ast.FunctionDef:
-        source = textwrap.dedent("".join(inspect.getblock(self._lines[self.first_line - 1 :])))
-        if not source or self.name == "<lambda>":
-            raise CompileError(
-                f"jit needs the source of {self.name}: define it with `def` in a file or notebook"
-            )
-        return cast(ast.FunctionDef, ast.increment_lineno(ast.parse(source), self.first_line - 1).body[0])
-
-    @functools.cached_property
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function, eval_str=True)
-
-    def lookup(self, name: str) -> Any:
-        """What a name from outside the function means now. Raises KeyError if nothing."""
-        cells = dict(zip(self.function.__code__.co_freevars, self.function.__closure__ or (), strict=True))
-        if name in cells:
-            return cells[name].cell_contents
-        return self.function.__globals__[name] if name in self.function.__globals__ else vars(builtins)[name]
-
-    @functools.cached_property
-    def _mentioned(self) -> list[ast.expr]:
-        inside = [node for statement in self.definition.body for node in ast.walk(statement)]
-        return [node.func for node in inside if isinstance(node, ast.Call)]
-
-    def uses(self, *functions: object, _seen: tuple[Function, ...] = ()) -> bool:
-        """Whether this function calls any of these, itself or through helpers."""
-        for node in self._mentioned:
-            called = self._resolve(node)
-            if any(called is function for function in functions):
-                return True
-            if (
-                isinstance(called, Function)
-                and called not in _seen
-                and called.uses(*functions, _seen=(*_seen, self))
-            ):
-                return True
-        return False
-
-    def _resolve(self, node: ast.expr) -> object:
-        if isinstance(node, ast.Attribute):
-            return getattr(self._resolve(node.value), node.attr, None)
-        try:
-            return self.lookup(node.id) if isinstance(node, ast.Name) else None
-        except KeyError:
-            return None
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        launch = launcher.get(None)
-        if launch is None or self.kind == "helper":
-            where = "other jit code" if self.kind == "helper" else "a kernel registered with @jit.kernel"
-            raise CompileError(f"{self.name} is jit code, so it can be called only from {where}")
-        launch(self, *args, **kwargs)
+_COSTLY = set(MATH_FUNCTIONS.values()) - {"sqrt", "floor"}
+_BY_SEQUENCE = language.sequence, language.position, language.length
+_ITEM: dict[str, tuple[object, ...]] = {  # what each kind of body may ask
+    "helper": (),
+    "element": (language.element,),
+    "row": (language.row, *_BY_SEQUENCE),
+    "block": (language.row,),
+    "sequence": (language.row, language.sequence, language.length),
+}
 
 
-def helper(function: F) -> F:
-    """A function for other `jit` code to call."""
-    return cast(F, Function(function, "helper"))
+@dataclass(frozen=True)
+class ViewType:
+    """All that a translation knows of a tensor argument."""
+
+    role: type[language.View]
+    dtype: str
+    width: int | None  # None if a run decides
+    one_row: bool = False
+    memory: int | None = None  # arguments with the same number are views of one tensor
+    part: int | None = None  # and with this one the same too, they are the same view
 
 
-def per_element(function: Callable[..., Any]) -> Function:
-    """A body from numbers to one or more numbers. Launch it as `body(x, y, out=z)`.
-
-    Inputs broadcast as in NumPy, and an output that is smaller than the rest receives their sum.
-    """
-    return Function(function, "element")
+@dataclass(frozen=True)
+class NumberType:
+    dtype: str
+    varying: bool = False
 
 
-def per_row(function: Callable[..., None]) -> Function:
-    """A body that sees one row."""
-    return Function(function, "row")
+@dataclass(frozen=True)
+class Effects:
+    can_fail: bool
+    needs_lod: bool  # it asks about its sequence
+    cheap: (
+        bool  # it has no serial loop and no costly function, so computing it again beats storing its result
+    )
+    multiplies: bool  # it holds a `dot`
+    loads: frozenset[Buffer]
 
 
-def per_sequence(function: Callable[..., None]) -> Function:
-    """A body that sees one sequence of the last LoD level."""
-    return Function(function, "sequence")
+@dataclass(eq=False)
+class Body:
+    name: str
+    parameters: tuple[Window | Expr | None, ...]  # None for a constant, which is now part of the tree
+    item: dict[object, Expr]  # the variables that stand for `row()` and its like
+    locals: list[Buffer]
+    scratch: dict[Buffer, Expr]  # locals that are too large for the stack, with their sizes
+    block: Block
+    results: tuple[Expr | float | None, ...]
+    in_lanes: bool
+
+    @cached_property
+    def effects(self) -> Effects:
+        statements = list(tree.walk(self.block))
+        roots = [e for s in statements if not isinstance(s, tree.InBounds) for e in tree.expressions_in(s)]
+        parts = set(tree.parts_of(*roots, *(r for r in self.results if isinstance(r, Expr))))
+        kinds = set(map(type, statements))
+        return Effects(
+            can_fail=tree.Require in kinds,
+            needs_lod=any(self.item.get(question) in parts for question in _BY_SEQUENCE),
+            cheap=kinds.isdisjoint((tree.For, tree.While, tree.Dot))
+            and all(p.op not in _COSTLY for p in parts),
+            multiplies=tree.Dot in kinds,
+            loads=frozenset(buffer for buffer, writes in tree.accesses(self.block) if not writes),
+        )
+
+    @cached_property
+    def checked(self) -> Body:
+        """The same body, with every index tested."""
+        return replace(self, block=_with_checks(self.block))
+
+    @property
+    def routine(self) -> tree.Routine:
+        """The body by itself: each view is a buffer, followed by those of its sizes that a run decides."""
+        given = [(p.buffer, p.rows, p.width) if isinstance(p, Window) else (p,) for p in self.parameters]
+        flat = [item for items in given for item in items if item and getattr(item, "op", "var") == "var"]
+        return tree.Routine([*dict.fromkeys(flat)], [*self.locals, *self.scratch], self.block)
+
+    def verify(self) -> None:
+        printer.verify(self.routine, self.item.values(), self.in_lanes)
+
+    def __str__(self) -> str:
+        results = [printer.show_expr(r) if isinstance(r, Expr) else repr(r) for r in self.results]
+        return printer.show(self.name, self.routine) + f"\n    return {', '.join(results)}" * bool(results)
+
+
+def translate(
+    function: Function,
+    types: Sequence[Any],
+    real: str = "float64",
+    in_lanes: bool = False,
+    translator: type[Translator] = Translator,
+) -> Body:
+    """An argument is given by its ViewType, its NumberType, or as a constant. Float literals become `real`."""
+    b, views = Builder(real, in_lanes=in_lanes), dict[object, Window]()
+    item = {q: Expr("var", (), INT, in_lanes, q.__name__) for q in _ITEM[function.kind]}  # type: ignore[attr-defined]
+    translation = Translation(b, item, [], {})
+
+    def argument(name: str, given: Any) -> Any:
+        if isinstance(given, NumberType):
+            return Expr("var", (), tree.computed_as(given.dtype), given.varying, b.name(f"{name}_"))
+        if not isinstance(given, ViewType):
+            return given
+        if (key := name if given.part is None else given.part) not in views:
+            name = b.name(f"{name}_")
+            rows, width = (Expr("var", (), INT, value=f"{name}_{size}") for size in ("rows", "width"))
+            width = width if given.width is None else cast(given.width, INT)
+            views[key] = Window(Buffer(name, given.dtype), None if given.one_row else rows, width, width)
+            translation.widths.append(width)
+            translation.aliases[views[key].buffer] = name if given.memory is None else given.memory
+        return replace(views[key], role=given.role)
+
+    arguments = [*map(argument, function.signature.parameters, types)]
+    returned = translator(translation, function).run(arguments)
+    values = returned if isinstance(returned, tuple) else () if returned is None else (returned,)
+    results = tuple(value if is_number(value) else None for value in values)
+    parameters = tuple(
+        a if isinstance(t, ViewType | NumberType) else None for a, t in zip(arguments, types, strict=True)
+    )
+    return Body(function.name, parameters, item, b.locals, translation.scratch, b.block, results, in_lanes)
+
+
+def returning(body: Body, dtypes: Sequence[str | None]) -> Body:
+    """A per-element body with its results in these types, and without what only the others need."""
+    pairs = list(zip(body.results, dtypes, strict=False))
+    if len(body.results) != len(dtypes) or any(result is None for result, dtype in pairs if dtype):
+        raise CompileError(f"{body.name} must return a number for each of the {len(dtypes)} tensors in out=")
+    results = [None if r is None or not dtype else cast(r, tree.computed_as(dtype)) for r, dtype in pairs]
+    return simplified(replace(body, results=tuple(results)))
+
+
+def simplified(body: Body) -> Body:
+    """Without the values that nothing uses."""
+    definitions: dict[Expr, list[Expr]] = {}
+    pending = [result for result in body.results if isinstance(result, Expr)]
+    for statement in tree.walk(body.block):
+        if isinstance(statement, tree.Assign | tree.Load | tree.Reduce):
+            definitions.setdefault(statement.var, []).extend(tree.expressions_in(statement))
+        else:
+            pending += tree.expressions_in(statement)
+    used: set[Expr] = set()
+    while pending:
+        if (expr := pending.pop()) not in used:
+            used.add(expr)
+            pending += definitions.get(expr, expr.args)
+
+    def prune(block: Block) -> None:
+        block[:] = [
+            s for s in block if not isinstance(s, tree.Assign | tree.Load | tree.Reduce) or s.var in used
+        ]
+        for inner in (inner for statement in block for inner in tree.blocks_in(statement)):
+            prune(inner)
+
+    prune(body.block)
+    return body
+
+
+def _with_checks(block: Block) -> Block:
+    def checked(statement: tree.Statement) -> tree.Statement:
+        match statement:
+            case tree.InBounds(index, limit, where):
+                inside = apply("and", apply("ge", index, 0), apply("lt", index, limit))
+                return tree.Require(
+                    inside, f"{where}: index {{}} is out of bounds for size {{}}", (index, limit)
+                )
+            case tree.If(condition, then, otherwise):
+                return tree.If(condition, _with_checks(then), _with_checks(otherwise))
+            case tree.While(head, condition, body):
+                return tree.While(_with_checks(head), condition, _with_checks(body))
+            case tree.For() | tree.Lanes():
+                return replace(statement, body=_with_checks(statement.body))
+        return statement
+
+    return [*map(checked, block)]

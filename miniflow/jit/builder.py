@@ -2,66 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from miniflow.core.errors import CompileError
 from miniflow.jit import tree
-from miniflow.jit.language import InOut, View
-from miniflow.jit.tree import (
-    BOOL,
-    INT,
-    Block,
-    Buffer,
-    Expr,
-    Value,
-    apply,
-    cast,
-    computed_as,
-    is_float,
-    select,
-)
+from miniflow.jit.tree import BOOL, INT, ZERO, Block, Buffer, Expr, Value, apply, cast, computed_as, select
 
 
 @dataclass(frozen=True)
-class Span:
-    """A body's view of a buffer: `rows` rows of `width` elements, from `offset`."""
+class Region:
+    """Contiguous memory: `rows` rows of `width` elements, from `offset` on."""
 
     buffer: Buffer
     offset: Expr
     rows: Expr | None  # None for a single row
     width: Expr
-    role: type[View] = InOut
 
     @property
     def size(self) -> Expr:
         return self.width if self.rows is None else self.rows * self.width
 
-    def row(self, index: Value) -> Span:
-        return replace(self, offset=self.offset + self.width * index, rows=None)
+    def row(self, index: Value) -> Region:
+        return Region(self.buffer, self.offset + self.width * index, None, self.width)
 
-    def part(self, start: Expr, stop: Expr) -> Span:
-        return replace(self, offset=self.offset + self.width * start, rows=stop - start)
+    def part(self, start: Expr, stop: Expr) -> Region:
+        return Region(self.buffer, self.offset + self.width * start, stop - start, self.width)
 
 
 @dataclass
 class Builder:
-    maths: Mapping[str, Any]  # a back end's own versions of math functions, as helpers
-    sum_block: int  # how many terms a `lanes` loop adds plainly
-    checked: bool  # whether to test every index
-    failure: Callable[[str], Expr]  # gives the code that reports a message
-    real: str = "float64"
+    real: str = "float64"  # the type that float literals take
     block: Block = field(default_factory=list)
     locals: list[Buffer] = field(default_factory=list)
-    reductions: dict[Expr, tree.Reduction] | None = None  # by outer variable, inside a `lanes` loop
-    read_in_lanes: set[Expr] = field(default_factory=set)
+    in_lanes: bool = False
+    definitions: dict[Expr, Expr] = field(default_factory=dict)  # of the variables that `let` made
     _count: int = 0
-
-    @property
-    def in_lanes(self) -> bool:
-        return self.reductions is not None
 
     def typed(self, value: Value) -> Expr:
         if isinstance(value, Expr):
@@ -83,52 +60,59 @@ class Builder:
         if value.op in ("const", "var") and not value.mutable:
             return value
         var = self.var(value.dtype, value.varying)
-        self.assign(var, value)
+        var.narrow, self.definitions[var] = value.narrow and self.let(value.narrow), value
+        self.block.append(tree.Assign(var, value))
         return var
 
     def variable(self, value: Value) -> Expr:
         """A variable that may be assigned again."""
-        var = self.var(self.typed(value).dtype, self.in_lanes, mutable=True)
+        value = self.typed(value)
+        var = self.var(value.dtype, self.in_lanes, mutable=True)
+        var.narrow = value.narrow and cast(var, value.narrow.dtype)
         self.assign(var, value)
         return var
 
     def assign(self, var: Expr, value: Value) -> None:
         self.block.append(tree.Assign(var, cast(value, var.dtype)))
 
-    def local(self, capacity: int, dtype: str, width: Value) -> Span:
-        self.locals.append(Buffer(self.name("local"), dtype, capacity))
-        return Span(self.locals[-1], cast(0, INT), None, cast(width, INT))
+    def reduce(self, var: Expr, op: str, value: Value) -> None:
+        """Fold a value into a variable that all lanes share."""
+        if self.in_lanes:
+            self.block.append(tree.Reduce(var, op, cast(value, var.dtype)))
+        else:
+            self.assign(var, apply(op, var, value))
 
-    def check_index(self, index: Value, limit: Expr, where: str) -> None:
-        if self.checked:
-            inside = apply("and", apply("ge", index, 0), apply("lt", index, limit))
-            self.require(inside, f"{where}: index {{}} is out of bounds for size {{}}", index, limit)
+    def local(self, size: int, dtype: str) -> Region:
+        self.locals.append(Buffer(self.name("local"), dtype, max(size, 1)))
+        return Region(self.locals[-1], ZERO, None, cast(size, INT))
 
-    def load(self, span: Span, index: Value) -> Expr:
-        at = span.offset + index
-        var = self.var(computed_as(span.buffer.dtype), at.varying)
-        self.block.append(tree.Load(var, span.buffer, at))
+    def load(self, region: Region, index: Value) -> Expr:
+        at = region.offset + index
+        var = self.var(computed_as(region.buffer.dtype), at.varying)
+        self.block.append(tree.Load(var, region.buffer, at))
         return var
 
-    def store(self, span: Span, index: Value, value: Value) -> None:
-        at = span.offset + index
-        if self.in_lanes and not at.varying:
-            raise CompileError(
-                "all lanes would write this one element; gather in a variable and write after the loop"
-            )
-        self.block.append(tree.Store(span.buffer, at, cast(value, computed_as(span.buffer.dtype))))
+    def store(self, region: Region, index: Value, value: Value) -> None:
+        stored = cast(value, computed_as(region.buffer.dtype))
+        self.block.append(tree.Store(region.buffer, region.offset + index, stored))
 
-    def copy(self, source: Span, target: Span) -> None:
+    def copy(self, source: Region, target: Region) -> None:
         with self.lanes(0, source.width) as j:
             self.store(target, j, self.load(source, j))
 
-    def prefetch(self, row: Span) -> None:
+    def zero(self, *regions: Region) -> None:
+        with self.lanes(0, regions[0].width) as j:
+            for region in regions:
+                self.store(region, j, 0)
+
+    def prefetch(self, row: Region) -> None:
         """Past its first few cache lines, the hardware follows a row by itself."""
         self.block.append(tree.Prefetch(row.buffer, row.offset, min(row.width.constant or 1, 128)))
 
     def require(self, condition: Value, message: str, *values: Value) -> None:
-        report = (self.failure(message), *(cast(value, INT) for value in (*values, 0, 0)[:2]))
-        self.block.append(tree.Require(cast(condition, BOOL), report))
+        first, second = (cast(value, INT) for value in (*values, 0, 0)[:2])
+        if not (test := cast(condition, BOOL)).constant:
+            self.block.append(tree.Require(test, message, (first, second)))
 
     @contextmanager
     def into(self, block: Block) -> Iterator[Block]:
@@ -165,57 +149,30 @@ class Builder:
 
     def _bound(self, value: Value) -> Expr:
         bound = self.let(value)
-        if bound.varying or bound.dtype != INT:
+        if bound.varying or tree.is_float(bound.dtype):
             raise CompileError("the bounds of a loop must be integers, and the same for all lanes")
-        return bound
+        return cast(bound, INT)
 
     @contextmanager
-    def lanes(self, start: Value, stop: Value) -> Iterator[Expr]:
+    def lanes_loop(self, start: Value, stop: Value) -> Iterator[tree.Lanes]:
         if self.in_lanes:
             raise CompileError("`lanes` loops cannot nest; use `range` for one of them")
-        loop = tree.Lanes(self.var(INT), self._bound(start), self._bound(stop), self.real, [], [])
-        count = (loop.stop - loop.start).constant
-        if count == 1:
-            yield loop.start
-            return
-        reductions: dict[Expr, tree.Reduction] = {}
-        self.reductions, self.read_in_lanes = reductions, set()
-        with self.into(loop.body):
-            yield tree.ramp(loop.var)
-        self.reductions, loop.reductions = None, list(reductions.values())
-        if not self.read_in_lanes.isdisjoint(reductions):
-            raise CompileError("a variable that a `lanes` loop reduces can be read only after the loop")
-        sums = [var for var, r in reductions.items() if r.op == "add" and is_float(var.dtype)]
-        if not sums or (count is not None and count <= self.sum_block):
-            self._finish_lanes(loop, reductions, {})
-            return
-        # A long sum is taken in blocks, and their totals are added with compensation.
-        carries, end = {var: self.variable(cast(0, var.dtype)) for var in sums}, loop.stop
-        with self.loop(loop.start, end, self.sum_block) as first:
-            loop.start, loop.stop = first, self.let(apply("min", first + self.sum_block, end))
-            self._finish_lanes(loop, reductions, carries)
-
-    def _finish_lanes(
-        self, loop: tree.Lanes, reductions: dict[Expr, tree.Reduction], carries: dict[Expr, Expr]
-    ) -> None:
+        loop = tree.Lanes(self.var(INT), self._bound(start), self._bound(stop), self.real, [])
         self.block.append(loop)
-        for var, reduction in reductions.items():
-            if var in carries:
-                total, carry = self.compensated(var, carries[var], reduction.result)
-                self.assign(carries[var], carry)
-            else:
-                total = apply(reduction.op, var, reduction.result)
-            self.assign(var, total)
+        self.in_lanes = True
+        with self.into(loop.body):
+            yield loop
+        self.in_lanes = False
 
-    def reduce(self, var: Expr, op: str, value: Value) -> None:
-        """Fold a value into a variable that all lanes share."""
-        if self.reductions is not None:
-            fresh = tree.Reduction(op, self.var(var.dtype, varying=True, mutable=True), self.var(var.dtype))
-            reduction = self.reductions.setdefault(var, fresh)
-            if reduction.op != op:
-                raise CompileError("a `lanes` loop can reduce a variable in only one way")
-            var = reduction.partial
-        self.assign(var, apply(op, var, value))
+    @contextmanager
+    def lanes(self, start: Value, stop: Value, serial: bool = False) -> Iterator[Expr]:
+        """Gives the index. A loop of one iteration is left out."""
+        if (self.typed(stop) - start).constant == 1:
+            yield self.let(start)
+            return
+        with self.lanes_loop(start, stop) as loop:
+            loop.serial = serial
+            yield tree.ramp(loop.var)
 
     def compensated(self, total: Expr, carry: Expr, term: Expr) -> tuple[Expr, Expr]:
         """One step of Kahan's sum: the new total, and what rounding lost from it."""
@@ -223,3 +180,35 @@ class Builder:
         result = self.let(total + term)
         lost = self.let(term - (result - total))
         return result, self.let(select(apply("eq", lost - lost, 0), lost, 0))  # infinities lose nothing
+
+    def add_compensated(self, total: Expr, carry: Expr, term: Expr) -> None:
+        for var, value in zip((total, carry), self.compensated(total, carry, term), strict=True):
+            self.assign(var, value)
+
+    def split_long_sums(self, block: Block, most: int) -> None:
+        """Make `lanes` loops add at most this many floats plainly, and join their totals with compensation."""
+        for index, loop in reversed([*enumerate(block)]):
+            if not isinstance(loop, tree.Lanes):
+                for inner in tree.blocks_in(loop):
+                    self.split_long_sums(inner, most)
+                continue
+            count = (loop.stop - loop.start).constant
+            if count is not None and count <= most:
+                continue
+            if sums := [v for v, op in loop.reductions.items() if op == "add" and tree.is_float(v.dtype)]:
+                with self.into([]) as split:
+                    self._sum_in_parts(loop, sums, most)
+                block[index : index + 1] = split
+
+    def _sum_in_parts(self, loop: tree.Lanes, sums: list[Expr], most: int) -> None:
+        carries = [self.variable(cast(0, var.dtype)) for var in sums]
+        with self.loop(loop.start, loop.stop, most) as first:
+            parts = {var: self.variable(cast(0, var.dtype)) for var in sums}
+            for statement in tree.walk(loop.body):
+                if isinstance(statement, tree.Reduce):
+                    statement.var = parts.get(statement.var, statement.var)
+            self.block.append(
+                replace(loop, start=first, stop=self.let(apply("min", first + most, loop.stop)))
+            )
+            for var, carry in zip(sums, carries, strict=True):
+                self.add_compensated(var, carry, parts[var])

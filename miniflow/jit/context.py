@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,8 +16,8 @@ from miniflow.core.dtypes import FLOATS
 from miniflow.core.grad import GradOp
 from miniflow.core.op import Op
 from miniflow.core.program import Operation
-from miniflow.jit.launching import Recorder, check_ids, copy
-from miniflow.jit.steps import Tensor
+from miniflow.jit.standard import add_rows, check_ids, copy
+from miniflow.jit.tensor import Storage, Tensor
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,20 @@ class SparseRows:
     distinct: bool = False  # one part, in which no id repeats
 
 
+class Recorder(Protocol):
+    """Takes down what a kernel declares."""
+
+    device: Device
+    sparse: dict[Storage, SparseRows]
+    stale: Dim | None  # in a program that changes no state: 1 in a run whose parameters are new, else 0
+
+    def call(
+        self, function: Callable[..., Any], *arguments: Any, writes: Sequence[Tensor | None], harmless: bool
+    ) -> None: ...
+
+    def sort(self, keys: Tensor, height: Dim) -> None: ...
+
+
 class Context(context.Context[Tensor]):
     """Like an `ExecutionContext`, but its tensors are symbolic: calling a body on them declares a launch."""
 
@@ -36,16 +50,28 @@ class Context(context.Context[Tensor]):
         operation: Operation,
         inputs: dict[str, list[Tensor]],
         outputs: dict[str, list[Tensor]],
-        device: Device,
         is_test: bool,
         recorder: Recorder,
-        sparse: dict[Any, SparseRows],
-        check_bounds: bool,
     ) -> None:
-        super().__init__(operation, inputs, outputs, device, is_test)
-        self.check_bounds = check_bounds  # for a kernel that compiles bodies by itself
-        self._recorder = recorder
-        self._sparse = sparse  # by storage
+        super().__init__(operation, inputs, outputs, recorder.device, is_test)
+        self._recorder, self._sparse = recorder, recorder.sparse
+
+    @property
+    def on_host(self) -> bool:
+        """Whether tensors are in the host's memory. Elsewhere, `xp` has routines that outrun a body."""
+        return self.xp is np
+
+    def when_changed(self, tensor: Tensor) -> Dim | None:
+        """If a tensor is a parameter that this program leaves alone: a size for `when=` that says it is new."""
+        return self._recorder.stale if tensor.storage.kind == "state" else None
+
+    def kept(self, dims: Iterable[Dim | int], dtype: str) -> Tensor:
+        """A tensor of fixed size that keeps its values from run to run."""
+        return Tensor.new(dims, dtype, "kept")
+
+    def sort(self, keys: Tensor, height: Dim) -> None:
+        """Sort keys `id << 32 | row` in place. Their rows must rise, and their ids be below `height`."""
+        self._recorder.sort(keys, height)
 
     def temporary(self, dims: Iterable[Dim | int], dtype: str) -> Tensor:
         return Tensor.new(dims, dtype)
@@ -91,7 +117,9 @@ class Context(context.Context[Tensor]):
     def set_sparse(self, output: Tensor, rows: SparseRows) -> None:
         """Define an output by its rows. It is made dense only if something reads it that way."""
         self._sparse[output.storage] = rows
-        self._recorder.densify(rows.parts, output)
+        copy(0.0, out=output)
+        for ids, values in rows.parts:
+            add_rows(values, output, ids=ids)
 
 
 @dataclass(frozen=True)
@@ -99,6 +127,7 @@ class Declared:
     """Marks a registered kernel as one that declares its work."""
 
     declare: Callable[[Context], None]
+    portable: bool  # whether it also serves devices that are added later
 
     def __call__(self, ctx: Context) -> None:
         self.declare(ctx)
@@ -107,14 +136,15 @@ class Declared:
 def kernel(
     op: Op | GradOp | str,
     dtype: str | Sequence[str] = FLOATS,
-    device: str | Sequence[str] = registry.DEVICES,
+    device: str | Sequence[str] | None = None,
     library: str = "plain",
     replace: bool = False,
 ) -> Callable[[Callable[[Context], None]], Callable[[Context], None]]:
-    """Register a function that launches `jit` bodies as an op's kernel; by default on both devices."""
+    """Register a function that launches `jit` bodies as an op's kernel; by default on every device."""
 
     def register(declare: Callable[[Context], None]) -> Callable[[Context], None]:
-        registry.kernel(op, device, dtype, library, replace)(Declared(declare))
+        devices = list(registry.registry.devices) if device is None else device
+        registry.kernel(op, devices, dtype, library, replace)(Declared(declare, device is None))
         return declare
 
     return register

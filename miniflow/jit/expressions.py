@@ -4,54 +4,74 @@ from __future__ import annotations
 
 import ast
 import functools
+import inspect
 import math
 import operator
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from miniflow.core.errors import CompileError
-from miniflow.jit import language, tree
-from miniflow.jit.body import Function
-from miniflow.jit.builder import Builder, Span
-from miniflow.jit.steps import MAX_LOCAL
-from miniflow.jit.tree import BOOL, INT, Expr, apply, cast, common_dtype, is_float, select
+from miniflow.jit import arithmetic, language, tree
+from miniflow.jit.arithmetic import compute
+from miniflow.jit.builder import Builder, Region
+from miniflow.jit.function import Function
+from miniflow.jit.tensor import MAX_LOCAL
+from miniflow.jit.tree import BOOL, INT, ZERO, Buffer, Expr, apply, cast, is_float
+from miniflow.jit.views import Element, UnwantedError, Window
 
-_OPERATORS: dict[type, tuple[str, Callable[..., Any]]] = {
-    ast.Add: ("add", operator.add),
-    ast.Sub: ("sub", operator.sub),
-    ast.Mult: ("mul", operator.mul),
-    ast.Div: ("div", operator.truediv),
-    ast.FloorDiv: ("floordiv", operator.floordiv),
-    ast.Mod: ("mod", operator.mod),
-    ast.Pow: ("pow", operator.pow),
-    ast.BitAnd: ("and", operator.and_),
-    ast.BitOr: ("or", operator.or_),
-    ast.BitXor: ("xor", operator.xor),
-    ast.LShift: ("shl", operator.lshift),
-    ast.RShift: ("shr", operator.rshift),
-    ast.Lt: ("lt", operator.lt),
-    ast.LtE: ("le", operator.le),
-    ast.Gt: ("gt", operator.gt),
-    ast.GtE: ("ge", operator.ge),
-    ast.Eq: ("eq", operator.eq),
-    ast.NotEq: ("ne", operator.ne),
-    ast.Is: ("is", operator.is_),
-    ast.IsNot: ("is", operator.is_not),
-    ast.In: ("in", lambda item, items: item in items),
-    ast.NotIn: ("in", lambda item, items: item not in items),
+# The tree's name for each of Python's operators, and the `operator` module's.
+_OPERATORS: dict[type, tuple[str, str]] = {
+    ast.Add: ("add", "add"),
+    ast.Sub: ("sub", "sub"),
+    ast.Mult: ("mul", "mul"),
+    ast.Div: ("div", "truediv"),
+    ast.FloorDiv: ("floordiv", "floordiv"),
+    ast.Mod: ("mod", "mod"),
+    ast.Pow: ("pow", "pow"),
+    ast.BitAnd: ("and", "and_"),
+    ast.BitOr: ("or", "or_"),
+    ast.BitXor: ("xor", "xor"),
+    ast.LShift: ("shl", "lshift"),
+    ast.RShift: ("shr", "rshift"),
+    ast.Lt: ("lt", "lt"),
+    ast.LtE: ("le", "le"),
+    ast.Gt: ("gt", "gt"),
+    ast.GtE: ("ge", "ge"),
+    ast.Eq: ("eq", "eq"),
+    ast.NotEq: ("ne", "ne"),
 }
-_ON_INTEGERS = ("floordiv", "mod", "and", "or", "xor", "shl", "shr")
 _MATH = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "floor", "pow")
-MATH_FUNCTIONS = {
-    getattr(module, name): name for module in (math, np) for name in _MATH if hasattr(module, name)
-}
-_ITEM = (language.row, language.element, language.sequence, language.position, language.length)
+MATH_FUNCTIONS = {getattr(module, n): n for module in (math, np) for n in _MATH if hasattr(module, n)}
+ITEM = (language.row, language.element, language.sequence, language.position, language.length)
+MAX_SCRATCH = 2**24  # elements of one `local`
 
 
-class Primitive(str):
-    """An operation of one back end, for its own math helpers to call."""
+@dataclass(frozen=True)
+class Primitive:
+    """For miniflow's own bodies: an op of the tree, or with `effects` an Intrinsic of one back end."""
+
+    name: str
+    effects: bool = False
+
+    def __call__(self, *args: Any) -> Any:
+        raise CompileError("this works only inside a jit body")
+
+
+@dataclass
+class Translation:
+    """What a body and its helpers share while they are translated."""
+
+    builder: Builder
+    item: Mapping[object, Expr]  # what `row()` and its like give
+    widths: list[Expr]  # of the body's views
+    aliases: dict[Buffer, object]  # views of one tensor have the same value here
+    scratch: dict[Buffer, Expr] = field(
+        default_factory=dict
+    )  # locals too large for the stack, and their sizes
+    touched: list[tuple[Element, bool]] = field(default_factory=list)  # in this `lanes` loop; True if written
 
 
 def is_number(value: object) -> bool:
@@ -60,31 +80,40 @@ def is_number(value: object) -> bool:
 
 def _plain(value: Any) -> Any:
     """Known integers and NumPy numbers as Python's own, so that they fold."""
-    if isinstance(value, Expr) and value.op == "const" and not is_float(value.dtype):
-        return value.value
+    if isinstance(value, Expr):
+        return value.value if value.op == "const" and not is_float(value.dtype) else value
     return value.item() if isinstance(value, np.generic) else value
 
 
 class ExpressionTranslator:
-    def __init__(self, builder: Builder, function: Function, item: Mapping[object, Expr]) -> None:
-        self.b = builder
-        self.function = function
-        self.item = item
-        self.names: dict[str, Any] = {}
+    def __init__(self, translation: Translation, function: Function) -> None:
+        self.translation, self.b, self.function = translation, translation.builder, function
         self.line = function.first_line
 
     @property
     def where(self) -> str:
+        """As it starts a message that is later formatted."""
+        return self.place.replace("{", "{{").replace("}", "}}")
+
+    @property
+    def place(self) -> str:
         return f"{self.function.file}:{self.line}, in {self.function.name}"
+
+    def name(self, name: str) -> Any:
+        raise NotImplementedError
 
     def call_helper(self, function: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
     def number(self, value: Any) -> Any:
         if not is_number(value):
-            kind = "a view; index it" if isinstance(value, Span) else repr(value)
+            kind = "a view; index it" if isinstance(value, Window) else repr(value)
             raise CompileError(f"expected a number, but got {kind}")
         return value
+
+    def truth(self, value: Any) -> Any:
+        """A view counts as true, so that `if out:` tells a wanted output from None."""
+        return _plain(cast(value, BOOL)) if isinstance(value, Expr) else bool(value)
 
     def value(self, node: ast.expr) -> Any:
         return _plain(self._value(node))
@@ -95,176 +124,267 @@ class ExpressionTranslator:
                 return value
             case ast.Name(name):
                 return self.name(name)
+            case ast.BinOp(left, op, right):
+                return self.binary(op, self.value(left), self.value(right))
+            case ast.Subscript(base, index):
+                return self.subscript(self.present(base), self.value(index), base)
+            case ast.Call(func, args, keywords):
+                function, given = self.value(func), [self.value(arg) for arg in args]
+                return self.call(function, given, {str(k.arg): self.value(k.value) for k in keywords}, node)
             case ast.Tuple(items):
                 return tuple(map(self.value, items))
             case ast.Slice(lower, upper, step):
                 return slice(*(bound and self.value(bound) for bound in (lower, upper, step)))
             case ast.Attribute(base, attribute):
-                owner = self.value(base)
-                if isinstance(owner, Span) and attribute == "row":
-                    return functools.partial(self.row_of, owner)
-                if isinstance(owner, Expr) or (
-                    isinstance(owner, Span) and attribute not in ("width", "size")
-                ):
-                    raise CompileError(f"`.{attribute}` is not in the kernel language")
-                return getattr(owner, attribute)
-            case ast.Subscript(base, index):
-                span = self.value(base)
-                if isinstance(span, tuple | list | dict):
-                    return span[self.value(index)]
-                if not isinstance(span, Span) or span.role.sums:
-                    raise CompileError(f"`{ast.unparse(base)}` cannot be read by index")
-                return self.b.load(span, self.index(span, index))
-            case ast.BinOp(left, op, right):
-                return self.binary(op, self.value(left), self.value(right))
+                return self.attribute(self.present(base), attribute)
             case ast.UnaryOp(ast.USub(), operand):
                 value = self.number(self.value(operand))
-                return apply("neg", value) if isinstance(value, Expr) else -value
+                return compute(self.b, "neg", value) if isinstance(value, Expr) else -value
             case ast.UnaryOp(ast.Not(), operand):
-                value = self.value(operand)
-                return apply("not", cast(value, BOOL)) if isinstance(value, Expr) else not value
+                value = self.truth(self.value(operand))
+                return apply("not", value) if isinstance(value, Expr) else not value
             case ast.Compare(left, ops, comparators):
-                values = [self.value(operand) for operand in (left, *comparators)]
-                tests = map(self.binary, ops, values, values[1:])
-                return functools.reduce(functools.partial(self.binary, ast.BitAnd()), tests)
+                return self.compare(self.value(left), ops, comparators)
             case ast.BoolOp(op, [first, *rest]):
-                return self.either(op, self.value(first), rest[0] if len(rest) == 1 else ast.BoolOp(op, rest))
+                later = rest[0] if len(rest) == 1 else ast.BoolOp(op, rest)
+                return self.either(isinstance(op, ast.Or), self.value(first), lambda: self.value(later))
             case ast.IfExp(test, then, otherwise):
-                return self.choose(self.value(test), then, otherwise)
-            case ast.Call(func, args, keywords):
-                kwargs = {str(keyword.arg): self.value(keyword.value) for keyword in keywords}
-                return self.call(
-                    self.value(func), [self.value(arg) for arg in args], kwargs, ast.unparse(func)
-                )
+                return self.choose(self.value(test), lambda: self.value(then), lambda: self.value(otherwise))
         raise CompileError(f"`{ast.unparse(node)}` is not in the kernel language")
 
-    def name(self, name: str) -> Any:
-        if name in self.names:
-            value = self.names[name]
-            if self.b.in_lanes and isinstance(value, Expr) and value.mutable:
-                self.b.read_in_lanes.add(value)
-            return value
-        if name in self.function.function.__code__.co_varnames:
-            raise CompileError(f"{name!r} has no value here; names set in a `lanes` loop end with it")
-        try:
-            return self.function.lookup(name)
-        except KeyError:
-            raise CompileError(f"name {name!r} is not defined") from None
+    def present(self, node: ast.expr) -> Any:
+        if (value := self.value(node)) is None:
+            raise UnwantedError(f"`{ast.unparse(node)}` is None here, so it has no size and no elements")
+        return value
 
-    def integer(self, value: Any, limit: Expr) -> Expr:
+    def attribute(self, owner: Any, name: str) -> Any:
+        if isinstance(owner, Window) and not owner.transposed:
+            if name == "row":
+                return functools.partial(self.row_of, owner)
+            if name == "T":
+                return replace(owner, transposed=True)
+            if name in ("width", "size"):
+                return getattr(owner, name)
+        if isinstance(owner, Expr | Window):
+            raise CompileError(f"`.{name}` is not in the kernel language")
+        return getattr(owner, name)
+
+    def subscript(self, owner: Any, index: Any, base: ast.expr) -> Any:
+        if isinstance(owner, tuple | list | dict):
+            return owner[index]
+        indices = index if isinstance(index, tuple) else (index,)
+        if isinstance(owner, Window):
+            if all(isinstance(part, slice) for part in indices):
+                return self.sliced(owner, (*indices, slice(None))[1::-1] if owner.transposed else indices)
+            if not (owner.role.sums or owner.transposed):
+                return self.load(self.element(owner, index))
+        raise CompileError(f"`{ast.unparse(base)}` cannot be read by index")
+
+    def integer(self, value: Any, limit: Expr | None) -> Expr:
         index = self.b.typed(self.number(value))
         if index.dtype != INT or (index.constant or 0) < 0:
             raise CompileError("an index must be an integer, counted from 0")
-        self.b.check_index(index, limit, self.where)
+        if limit:
+            self.b.block.append(tree.InBounds(index, limit, self.where))
         return index
 
-    def index(self, span: Span, node: ast.expr) -> Expr:
-        index = self.value(node)
-        if not isinstance(index, tuple):
-            return self.integer(index, span.size)
-        if span.rows is None or len(index) != 2:
-            raise CompileError("a row takes one index, and several rows take one or two")
-        return self.integer(index[0], span.rows) * span.width + self.integer(index[1], span.width)
+    def element(self, view: Window, index: Any) -> Element:
+        if isinstance(index, tuple):
+            if view.rows is None or len(index) != 2:
+                raise CompileError("a row takes one index, and several rows take one or two")
+            view, index = view.row(self.integer(index[0], view.rows)), index[1]
+        elif view.rows and view.width is not view.stride:
+            raise CompileError("a view of some columns takes two indices")
+        at = self.integer(index, view.size)
+        return Element(
+            view.buffer, view.region.offset + at, None if view.rows else (view.top, view.left + at)
+        )
 
-    def row_of(self, span: Span, index: Any) -> Span:
-        return span.row(self.b.let(self.integer(index, span.rows or cast(1, INT))))
+    def load(self, element: Element) -> Expr:
+        self.translation.touched.append((element, False))
+        return self.b.load(Region(element.buffer, element.index, None, ZERO), 0)
 
-    def mixed(self, *values: Any, as_float: bool = False) -> list[Any]:
-        """Numbers ready for arithmetic: integers that meet a float literal take the kernel's float type."""
-        literal = any(isinstance(self.number(value), float) for value in values)
-        if (literal or as_float) and not is_float(common_dtype(*values)):
-            return [cast(value, self.b.real) for value in values]
-        return list(values)
+    def row_of(self, view: Window, index: Any) -> Window:
+        return view.row(self.b.let(self.integer(index, view.shape[0])))
+
+    def sliced(self, view: Window, slices: tuple[slice, ...]) -> Window:
+        """As in Python, a slice ends where the view does."""
+        if len(slices) > (2 if view.rows else 1) or any(part.step is not None for part in slices):
+            raise CompileError("a view takes a slice for each of its axes at most, without a step")
+
+        def cut(part: slice, first: Expr, size: Expr) -> tuple[Expr, Expr]:
+            if part.start is None and part.stop is None:
+                return first, size
+            start, stop = (self.integer(v, None) if v is not None else v for v in (part.start, part.stop))
+            start, stop = start or ZERO, apply("min", stop, size) if stop else size
+            self.b.block.append(tree.InBounds(start, cast(2**63 - 1, INT), self.where))
+            return self.b.let(first + start), self.b.let(apply("max", stop - start, 0))
+
+        if view.rows:
+            top, rows = cut(slices[0], view.top, view.rows)
+            view, slices = replace(view, top=top, rows=rows), slices[1:]
+        for part in slices:
+            left, width = cut(part, view.left, view.width)
+            view = replace(view, left=left, width=width)
+        return view
 
     def binary(self, op: ast.AST, left: Any, right: Any) -> Any:
+        known = not (isinstance(left, Expr) or isinstance(right, Expr))
+        if isinstance(op, ast.Is | ast.IsNot):
+            if not known and left is not None and right is not None:
+                raise CompileError("`is` compares a number only with None")
+            return (left is right) == isinstance(op, ast.Is)
+        if isinstance(op, ast.In | ast.NotIn):
+            if not known or (isinstance(right, tuple) and any(isinstance(item, Expr) for item in right)):
+                raise CompileError("`in` works only on constants")
+            return (left in right) == isinstance(op, ast.In)
         if type(op) not in _OPERATORS:
             raise CompileError(f"the operator {type(op).__name__} is not in the kernel language")
-        name, fold = _OPERATORS[type(op)]
-        if name == "is" or not (isinstance(left, Expr) or isinstance(right, Expr)):
-            return fold(left, right)
-        if name == "in":
-            raise CompileError("`in` works only on constants")
-        if name == "pow" and isinstance(right, int) and 1 <= right <= 4:
-            return functools.reduce(operator.mul, [self.b.let(left)] * right)
-        left, right = self.mixed(left, right, as_float=name in ("div", "pow"))
-        if name in _ON_INTEGERS and is_float(common_dtype(left, right)):
-            raise CompileError("`//`, `%` and the bit operators work only on integers")
-        if name not in ("floordiv", "mod"):
-            return apply(name, left, right)
-        left, right = self.b.let(left), self.b.let(right)
-        rest = self.b.let(apply("rem", left, right))
-        signs_differ = apply("lt", apply("xor", rest, right), 0)
-        below = apply("and", apply("ne", rest, 0), signs_differ)  # Python rounds down
-        return apply("div", left, right) - below if name == "floordiv" else rest + select(below, right, 0)
+        name, in_python = _OPERATORS[type(op)]
+        if not known:
+            return arithmetic.binary(self.b, name, self.number(left), self.number(right), self.where)
+        for operand in (left, right) if name in tree.COMPARISONS else ():
+            if any(
+                isinstance(v, Expr | Window) for v in (operand if isinstance(operand, tuple) else [operand])
+            ):
+                raise CompileError("views, and tuples of run-time numbers, cannot be compared")
+        return arithmetic.fold(in_python, left, right)
 
-    def either(self, op: ast.boolop, first: Any, later: ast.expr) -> Any:
+    def compare(self, left: Any, ops: list[ast.cmpop], others: list[ast.expr]) -> Any:
+        right = self.value(others[0])
+        holds = _plain(self.binary(ops[0], left, right))
+        return (
+            self.either(False, holds, lambda: self.compare(right, ops[1:], others[1:])) if ops[1:] else holds
+        )
+
+    def either(self, is_or: bool, first: Any, later: Callable[[], Any]) -> Any:
         """`first or later`, or the same with `and`. As in Python, the result is one of the two."""
-        is_or = isinstance(op, ast.Or)
-        kept = ast.Constant(is_or if isinstance(first, Expr) and first.dtype == BOOL else first)
-        return self.choose(first, kept, later) if is_or else self.choose(first, later, kept)
+        kept = is_or if isinstance(first, Expr) and first.dtype == BOOL else first
+        return self.choose(first, lambda: kept, later) if is_or else self.choose(first, later, lambda: kept)
 
-    def choose(self, condition: Any, then: ast.expr, otherwise: ast.expr) -> Any:
-        """A conditional expression. The branch not taken reads no memory."""
-        if not isinstance(condition, Expr):
-            return self.value(then if condition else otherwise)
-        statement = tree.If(cast(condition, BOOL), [])
+    def choose(self, condition: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """A conditional expression. The branch not taken reads no memory, and cannot fail."""
+        if not isinstance(condition := self.truth(condition), Expr):
+            return then() if condition else otherwise()
+        statement = tree.If(condition, [])
         with self.b.into(statement.then):
-            first = self.value(then)
+            first = self.number(then())
         with self.b.into(statement.otherwise):
-            second = self.value(otherwise)
-        first, second = self.mixed(first, second)
+            second = self.number(otherwise())
+        chosen = compute(self.b, "select", first, second, condition=condition)
         if all(isinstance(inner, tree.Assign) for inner in statement.then + statement.otherwise):
             self.b.block += statement.then + statement.otherwise
-            return select(condition, first, second)
-        result = self.b.variable(cast(0, common_dtype(first, second)))
-        statement.then.append(tree.Assign(result, cast(first, result.dtype)))
-        statement.otherwise.append(tree.Assign(result, cast(second, result.dtype)))
+            return chosen
+        result = self.b.variable(replace(cast(0, chosen.dtype), narrow=chosen.narrow))
+        statement.then.append(tree.Assign(result, chosen.args[1]))
+        statement.otherwise.append(tree.Assign(result, chosen.args[2]))
         self.b.block.append(statement)
         return result
 
-    def call(self, function: Any, args: list[Any], kwargs: dict[str, Any], text: str) -> Any:
+    def call(self, function: Any, args: list[Any], kwargs: dict[str, Any], node: ast.Call) -> Any:
         if isinstance(function, Function):
             return self.call_helper(function, args, kwargs)
+        if function is language.dot:
+            return self.dot(*inspect.signature(function).bind(*args, **kwargs).args)
         if kwargs:
-            raise CompileError(f"`{text}` takes no keywords in a body")
+            raise CompileError(f"`{ast.unparse(node.func)}` takes no keywords in a body")
         if isinstance(function, functools.partial) and function.func == self.row_of:
             return function(*args)
         if isinstance(function, Primitive):
-            return apply(str(function), *self.mixed(*args, as_float=True))
-        if function in _ITEM:
-            if function not in self.item:
-                raise CompileError(f"`{text}()` has no meaning in this kind of body")
-            return self.item[function]
+            return self.primitive(function, args)
+        if function in ITEM:
+            if function not in self.translation.item:
+                raise CompileError(f"`{ast.unparse(node)}` has no meaning in this kind of body")
+            return self.translation.item[function]
         if function in MATH_FUNCTIONS:
-            name, args = MATH_FUNCTIONS[function], self.mixed(*args, as_float=True)
-            if name in self.b.maths:
-                return self.call_helper(self.b.maths[name], [cast(arg, self.b.real) for arg in args], {})
-            return apply(name, *args)
-        return self.builtin(function, args, text)
+            if len(args) != (2 if MATH_FUNCTIONS[function] == "pow" else 1):
+                raise CompileError(f"`{ast.unparse(node)}` has too many or too few arguments")
+            return compute(self.b, MATH_FUNCTIONS[function], *map(self.number, args))
+        return self.builtin(function, args, node)
 
-    def builtin(self, function: Any, args: list[Any], text: str) -> Any:
-        if function is len and isinstance(args[0], Span):
-            return args[0].rows or args[0].width
+    def primitive(self, function: Primitive, given: list[Any]) -> Expr:
+        args = [self.b.typed(arg) for arg in given if not isinstance(arg, Window)]
+        buffers = tuple(arg.buffer for arg in given if isinstance(arg, Window))
+        if not function.effects:
+            return cast(args[0], INT) if function.name == "truncate" else apply(function.name, *args)
+        self.b.block.append(tree.Intrinsic(result := self.b.var(INT), function.name, tuple(args), buffers))
+        return result
+
+    def builtin(self, function: Any, args: list[Any], node: ast.Call) -> Any:
+        if function is len and not isinstance(args[0], Expr):
+            if isinstance(view := args[0], Window):
+                return view.shape[0] if view.rows or view.transposed else view.width
+            return len(self.present(node.args[0]))
         if function is language.finfo:
             return np.finfo(self.b.real)
         if function is language.prefetch:
-            return None if self.b.in_lanes else self.b.prefetch(args[0].row(args[1]))
+            wanted = args[0] is not None and not self.b.in_lanes
+            return self.b.prefetch(args[0].row(self.b.typed(args[1])).region) if wanted else None
         if function is language.require:
-            if self.b.in_lanes:
-                raise CompileError("`require` cannot be inside a `lanes` loop")
-            return self.b.require(*args)
+            return self.b.require(self.truth(args[0]), *args[1:])
         if function is language.local:
-            if self.b.in_lanes or not isinstance(args[0], int) or not 0 < args[0] <= MAX_LOCAL:
-                raise CompileError(f"`local` takes a constant size up to {MAX_LOCAL}, outside `lanes` loops")
-            return self.b.local(args[0], self.b.real, args[0])
-        if function in (len, abs, min, max, int, float, bool, math.isnan):
-            if not any(isinstance(arg, Expr | Span) for arg in args):
-                return function(*args)
-            if function in (min, max):
-                return functools.reduce(functools.partial(apply, function.__name__), self.mixed(*args))
-            (value,) = map(self.number, args)
-            if function in (int, float, bool):
-                return cast(value, {int: INT, float: self.b.real, bool: BOOL}[function])
-            if function is not len:
-                return apply("abs", value) if function is abs else apply("ne", value, value)
-        raise CompileError(f"`{text}` cannot be called here; mark a function of your own with @jit.helper")
+            return self.local(*args)
+        if function in (min, max):
+            numbers = [*map(self.number, args[0] if len(args) == 1 else args)]
+            if any(isinstance(number, Expr) for number in numbers):
+                return compute(self.b, function.__name__, *numbers)
+            return math.nan if any(map(math.isnan, numbers)) else function(numbers)
+        if function not in (abs, int, float, bool, math.isnan):
+            name = ast.unparse(node.func)
+            raise CompileError(
+                f"`{name}` cannot be called here; mark a function of your own with @jit.helper"
+            )
+        if not any(isinstance(arg, Expr | Window) for arg in args):
+            return function(*args)
+        (value,) = map(self.number, args)
+        if function is int:
+            return arithmetic.to_integer(self.b, value, self.where)
+        if function in (float, abs):
+            return compute(self.b, "cast" if function is float else "abs", value)
+        return cast(value, BOOL) if function is bool else apply("ne", value, value)
+
+    def local(self, size: Any, width: Any = None) -> Window:
+        b, sizes = (
+            self.b,
+            [self.b.typed(self.number(n)) for n in ([size] if width is None else [size, width])],
+        )
+        count = functools.reduce(operator.mul, sizes)
+        known = count.dtype == INT and all((n.constant or -(n.op != "const")) >= 0 for n in sizes)
+        if b.in_lanes or not (count.constant <= MAX_SCRATCH if known else count in self.translation.widths):
+            raise CompileError(
+                "`local` takes constants, up to 2**24 elements, or a view's width; outside `lanes`"
+            )
+        if known and count.constant <= (MAX_LOCAL if width is None else 16 * MAX_LOCAL):
+            buffer = b.local(count.constant, b.real).buffer
+        else:
+            self.translation.scratch[buffer := Buffer(b.name("scratch"), b.real)] = count
+        return Window(buffer, None if width is None else sizes[0], sizes[-1], sizes[-1])
+
+    def dot(self, a: Any, b: Any, out: Any, add: Any = False) -> None:
+        if out is None:
+            return
+        if a is None or b is None:
+            raise UnwantedError("a matrix of `dot` is None here")
+        if self.b.in_lanes or not all(isinstance(view, Window) for view in (a, b, out)):
+            raise CompileError("`dot` takes three views, outside `lanes` loops")
+        if not out.role.writes or out.transposed or a.role.sums or b.role.sums:
+            raise CompileError("`dot` reads two views, and writes a third that is not transposed")
+        if not is_float(out.buffer.dtype) or len({view.buffer.dtype for view in (a, b, out)}) > 1:
+            raise CompileError("`dot` takes views of one float type")
+        aliases = self.translation.aliases
+        if aliases.get(out.buffer, out.buffer) in (aliases.get(view.buffer, view.buffer) for view in (a, b)):
+            raise CompileError("`dot` cannot write to a tensor that it reads")
+        for first, second in (
+            (a.shape[0], out.shape[0]),
+            (a.shape[1], b.shape[0]),
+            (b.shape[1], out.shape[1]),
+        ):
+            if (equal := apply("eq", first, second)).constant is False:
+                raise CompileError(
+                    f"the sizes of `dot` must agree, not {first.constant} and {second.constant}"
+                )
+            if not equal.constant:
+                self.b.block.append(tree.InBounds(first, second + 1, self.where))
+                self.b.block.append(tree.InBounds(second, first + 1, self.where))
+        adds = cast(out.role.sums or self.truth(add), BOOL)
+        self.b.block.append(tree.Dot(a.tile, b.tile, out.tile, *out.shape, a.shape[1], adds))

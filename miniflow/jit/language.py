@@ -5,6 +5,8 @@ from typing import Any, ClassVar, NoReturn
 
 from miniflow.core.errors import CompileError
 
+LOOKAHEAD = 12  # rows: how far ahead a prefetch hides the wait for memory
+
 
 def _only_in_a_body() -> NoReturn:
     raise CompileError("this works only inside a jit body")
@@ -13,7 +15,8 @@ def _only_in_a_body() -> NoReturn:
 class View:
     """Rows of a tensor: `x[t, j]` is column j of row t, and `x[i]` counts elements from the start.
 
-    The annotation of a body's parameter says which rows it gets and what it may do with them.
+    `x[a:b]` and `x[a:b, c:d]` are views of some of its rows and columns. The annotation of a body's
+    parameter says which rows it gets and what it may do with them.
     """
 
     reads: ClassVar[bool] = False
@@ -23,12 +26,13 @@ class View:
 
     width: int  # elements in a row
     size: int  # elements in all
+    T: Any  # its transpose, for `dot`
 
     def __len__(self) -> int:
         """The width when the view is one row, else the number of rows."""
         _only_in_a_body()
 
-    def __getitem__(self, index: int | tuple[int, int]) -> Any:
+    def __getitem__(self, index: int | slice | tuple[int | slice, int | slice]) -> Any:
         _only_in_a_body()
 
     def __setitem__(self, index: int | tuple[int, int], value: Any) -> None:
@@ -39,19 +43,19 @@ class View:
 
 
 class In(View):
-    """The item's own row or sequence, to read."""
+    """The item's own rows, to read."""
 
     reads, part = True, "own"
 
 
 class Out(View):
-    """The item's own row or sequence, to write in full. What was written may be read back."""
+    """The item's own rows, to write in full. What was written may be read back."""
 
     writes, part = True, "own"
 
 
 class InOut(View):
-    """The item's own row or sequence, to change in place."""
+    """The item's own rows, to change in place."""
 
     reads, writes, part = True, True, "own"
 
@@ -105,21 +109,29 @@ class Scatter(View):
 
 
 def lanes(start_or_stop: int, stop: int = 0, /) -> Iterable[int]:
-    """Like `range`, but the turns run at once: on SIMD lanes, or on a team of GPU threads.
+    """Like `range`, but the iterations run at once: on SIMD lanes, or on a team of GPU threads.
 
     A variable from outside the loop may change only by `total += ...`, `best = max(best, ...)` or
-    `min`, and can be read again after the loop.
+    `min`, and can be read again after the loop. Iterations that might touch the same element run in order.
     """
     _only_in_a_body()
 
 
-def local(size: int) -> Any:
-    """A scratch row of the kernel's float type, with undefined contents. `size` must be a constant."""
+def local(size: int, width: int = 0, /) -> Any:
+    """Scratch of the kernel's float type, with undefined contents: a row, or `size` rows of `width`.
+
+    Sizes are constants, but a row may also be as wide as one of the body's views.
+    """
+    _only_in_a_body()
+
+
+def dot(a: Any, b: Any, out: Any, add: bool = False) -> None:
+    """The matrix product `out = a @ b`, or with `add` or onto a sum `out += a @ b`. Transpose with `.T`."""
     _only_in_a_body()
 
 
 def row() -> int:
-    """The index of this row in the whole tensor; in a `per_sequence` body, of its first row."""
+    """The index of this row in the whole tensor; in a body that sees several rows, of the first."""
     _only_in_a_body()
 
 

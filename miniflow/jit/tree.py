@@ -1,21 +1,20 @@
 """The small typed tree that bodies become, and that every back end compiles.
 
 Outside a `Lanes` loop every value is uniform. Inside one, a varying value has one number per lane,
-and an `If` on a varying condition runs each branch for its own lanes. Loop bounds are always uniform.
+and an `If` on a varying condition runs each branch under a mask. Loop bounds are always uniform.
 """
 
 from __future__ import annotations
 
 import math
 import operator
+from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import numpy as np
-
 INT, BOOL = "int64", "bool"
-_RANK = (BOOL, INT, "float32", "float64")
+_RANK = {BOOL: 0, INT: 1, "float32": 2, "float64": 3}
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _FOLDS = {name: getattr(operator, name) for name in ("add", "sub", "mul", *COMPARISONS)} | {
@@ -24,7 +23,7 @@ _FOLDS = {name: getattr(operator, name) for name in ("add", "sub", "mul", *COMPA
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Expr:
     """A value without side effects. `op` is one of:
 
@@ -42,11 +41,9 @@ class Expr:
     dtype: str
     varying: bool = False
     value: Any = None
-    mutable: bool = False
-
-    def __repr__(self) -> str:
-        inner = ",".join(map(repr, self.args)) if self.args else repr(self.value)
-        return f"{self.op}:{self.dtype}{'*' * self.varying}({inner})"
+    mutable: bool = False  # for a var: whether it may be assigned again
+    # A float made from integers is a float64, as in Python. Where it meets a float32, this stands in for it.
+    narrow: Expr | None = None
 
     @property
     def constant(self) -> Any:
@@ -79,19 +76,29 @@ def computed_as(dtype: str) -> str:
 
 
 def cast(value: Value, dtype: str) -> Expr:
-    if not isinstance(value, Expr) or value.op == "const":
-        number = value.value if isinstance(value, Expr) else value
-        if dtype == INT:
-            number = (int(number) + 2**63) % 2**64 - 2**63
-        with np.errstate(over="ignore"):
-            return Expr("const", (), dtype, value=np.dtype(dtype).type(number).item())
-    return value if value.dtype == dtype else Expr("cast", (value,), dtype, value.varying)
+    if not isinstance(value, Expr):
+        return Expr("const", (), dtype, value=_converted(value, dtype))
+    if value.dtype == dtype:
+        return value
+    if value.narrow and dtype == value.narrow.dtype:
+        return value.narrow
+    if value.op == "const" and math.isfinite(value.value):
+        return cast(value.value, dtype)
+    return Expr("cast", (value,), dtype, value.varying)
+
+
+def _converted(number: float, dtype: str) -> float:
+    if dtype == INT:
+        return (int(number) + 2**63) % 2**64 - 2**63
+    if dtype == "float32":
+        return array("f", [number])[0]
+    return bool(number) if dtype == BOOL else float(number)
 
 
 def common_dtype(*values: Value) -> str:
     """The type that these are computed in. A float literal takes the type of the floats it meets."""
     dtypes = [v.dtype if isinstance(v, Expr) else BOOL if isinstance(v, bool) else INT for v in values]
-    return max(dtypes, key=_RANK.index)
+    return max(dtypes, key=_RANK.__getitem__)
 
 
 def apply(op: str, *values: Value) -> Expr:
@@ -106,6 +113,10 @@ def apply(op: str, *values: Value) -> Expr:
             return cast(_FOLDS[op](left.value, right.value), result)
         if (op, right.constant) in (("add", 0), ("sub", 0), ("mul", 1)):
             return left
+        if (op, left.constant) in (("add", 0), ("mul", 1)):
+            return right
+        if op == "mul" and 0 in (left.constant, right.constant):
+            return cast(0, INT)
         if op == "sub" and left.op == "add" and left.args[0] is right:
             return left.args[1]
         # Keep consecutive indices recognisable: they become vector loads.
@@ -121,6 +132,8 @@ def apply(op: str, *values: Value) -> Expr:
 def select(condition: Value, then: Value, otherwise: Value) -> Expr:
     dtype = common_dtype(then, otherwise)
     args = cast(condition, BOOL), cast(then, dtype), cast(otherwise, dtype)
+    if args[0].op == "const":
+        return args[1 if args[0].value else 2]
     return Expr("select", args, dtype, any(arg.varying for arg in args))
 
 
@@ -134,9 +147,12 @@ def identity(op: str, dtype: str) -> Expr:
     return cast({"add": 0, "min": highest, "max": -highest - 1}[op], dtype)
 
 
+ZERO = cast(0, INT)
+
+
 @dataclass(frozen=True)
 class Buffer:
-    """Memory: a pointer parameter, or with a `size` an array of the kernel's own."""
+    """Memory: a pointer parameter, or with a `size` a local array."""
 
     name: str
     dtype: str  # as stored; loads widen int32 to int64, and stores narrow it
@@ -146,6 +162,15 @@ class Buffer:
 @dataclass
 class Assign:
     var: Expr
+    value: Expr
+
+
+@dataclass
+class Reduce:
+    """`var = op(var, value)`, where all lanes share `var`. It has its new value once their loop ends."""
+
+    var: Expr
+    op: str  # add, min or max
     value: Expr
 
 
@@ -163,9 +188,6 @@ class Store:
     value: Expr
 
 
-LOOKAHEAD = 12  # rows: how far ahead a prefetch hides the wait for memory
-
-
 @dataclass
 class Prefetch:
     """A hint, for any address, that `count` elements from this one on will be needed soon."""
@@ -173,6 +195,39 @@ class Prefetch:
     buffer: Buffer
     index: Expr
     count: int
+
+
+@dataclass
+class Tile:
+    """A matrix in a buffer, stored by rows that are `stride` apart; or the transpose of such a matrix."""
+
+    buffer: Buffer
+    index: Expr
+    stride: Expr
+    transposed: bool = False
+
+
+@dataclass
+class Dot:
+    """`out = a @ b`, or `out += a @ b` where `adds` holds. Of `out` [rows, columns], and `a` [rows, depth]."""
+
+    a: Tile
+    b: Tile
+    out: Tile
+    rows: Expr
+    columns: Expr
+    depth: Expr
+    adds: Expr
+
+
+@dataclass
+class Intrinsic:
+    """An operation with side effects that only one back end knows, such as an atomic addition."""
+
+    var: Expr
+    name: str
+    args: tuple[Expr, ...]
+    buffers: tuple[Buffer, ...] = ()
 
 
 @dataclass
@@ -199,56 +254,151 @@ class While:
 
 
 @dataclass
-class Reduction:
-    """`partial` starts at the identity in each lane; after the loop, `result` combines the lanes."""
-
-    op: str
-    partial: Expr
-    result: Expr
-
-
-@dataclass
 class Lanes:
-    """A loop whose turns are independent. `var` is the first lane's index, so the body uses its ramp."""
+    """A loop whose iterations run at once. `var` is the first lane's index, so the body uses its ramp."""
 
     var: Expr
     start: Expr
     stop: Expr
     real: str  # the type that sets how many lanes fit a vector
     body: Block
-    reductions: list[Reduction]
+    serial: bool = False  # iterations might touch the same memory, so they run one at a time after all
+
+    @property
+    def reductions(self) -> dict[Expr, str]:
+        return {s.var: s.op for s in walk(self.body) if isinstance(s, Reduce)}
 
 
 @dataclass
 class Require:
-    """Unless the condition holds, put the report (code, value, value) in the status and stop the run."""
+    """Unless the condition holds, stop the run. Up to two `{}` in the message take the values."""
 
     condition: Expr
-    report: tuple[Expr, ...]
-
-
-Statement: TypeAlias = Assign | Load | Store | Prefetch | If | For | While | Lanes | Require
-Block: TypeAlias = list[Statement]
-
-
-def walk(block: Block) -> Iterator[Statement]:
-    """Every statement, nested ones included."""
-    for statement in block:
-        yield statement
-        for part in ("head", "body", "then", "otherwise"):
-            yield from walk(getattr(statement, part, []))
-
-
-# Given to every kernel: which of how many shares of the work it does, and the thread that it is on.
-CHUNK, CHUNKS, WORKER = (Expr("var", (), INT, value=name) for name in ("chunk", "chunks", "worker"))
+    message: str
+    values: tuple[Expr, Expr]
+    code: Expr | None = None  # in a routine: the number under which it reports the failure
 
 
 @dataclass
-class Kernel:
-    """`body` runs once for each chunk, in any order; then `finish` runs once. Its repr identifies it."""
+class InBounds:
+    """The body's promise that `0 <= index < limit`. Nothing tests it, unless a pass makes it a Require."""
+
+    index: Expr
+    limit: Expr
+    where: str
+
+
+Statement: TypeAlias = (
+    Assign
+    | Reduce
+    | Load
+    | Store
+    | Prefetch
+    | Dot
+    | Intrinsic
+    | If
+    | For
+    | While
+    | Lanes
+    | Require
+    | InBounds
+)
+Block: TypeAlias = list[Statement]
+
+
+def blocks_in(statement: Statement) -> tuple[Block, ...]:
+    if isinstance(statement, For | Lanes):
+        return (statement.body,)
+    if isinstance(statement, If):
+        return statement.then, statement.otherwise
+    return (statement.head, statement.body) if isinstance(statement, While) else ()
+
+
+def walk(block: Block) -> Iterator[Statement]:
+    """Every statement in order, nested ones included."""
+    pending = block[::-1]
+    while pending:
+        yield (statement := pending.pop())
+        for inner in blocks_in(statement)[::-1]:
+            pending += inner[::-1]
+
+
+def expressions_in(statement: Statement) -> tuple[Expr, ...]:
+    """The values that a statement itself reads."""
+    match statement:
+        case Assign(_, value):
+            return (value,)
+        case Load(_, _, index) | Prefetch(_, index):
+            return (index,)
+        case Store(_, first, second) | Reduce(first, _, second) | InBounds(first, second):
+            return first, second
+        case For(_, start, stop) | Lanes(_, start, stop):
+            return start, stop
+        case If(condition) | While(_, condition):
+            return (condition,)
+        case Require(condition, _, values, code):
+            return (condition, *values, code) if code else (condition, *values)
+        case Dot(a, b, out, rows, columns, depth, adds):
+            return a.index, a.stride, b.index, b.stride, out.index, out.stride, rows, columns, depth, adds
+    return statement.args
+
+
+def parts_of(*exprs: Expr) -> Iterator[Expr]:
+    """These expressions, and all that they are made of."""
+    pending = list(exprs)
+    while pending:
+        yield (expr := pending.pop())
+        pending += expr.args
+
+
+def escaping(block: Block) -> set[Expr]:
+    """The variables that are read outside the block in which they first get a value."""
+    found: set[Expr] = set()
+
+    def visit(block: Block, visible: set[Expr]) -> None:
+        added = []
+        for statement in block:
+            if isinstance(statement, While):
+                visit([*statement.head, If(statement.condition, statement.body)], visible)
+                continue
+            found.update(
+                e for e in parts_of(*expressions_in(statement)) if e.op == "var" and e not in visible
+            )
+            if (var := getattr(statement, "var", None)) and var not in visible:
+                visible.add(var)
+                added.append(var)
+            for inner in blocks_in(statement):
+                visit(inner, visible)
+        visible.difference_update(added)
+
+    visit(block, set())
+    return found
+
+
+def accesses(block: Block) -> Iterator[tuple[Buffer, bool]]:
+    """Each buffer that a block touches, and whether that access writes it."""
+    for statement in walk(block):
+        if isinstance(statement, Load | Store):
+            yield statement.buffer, isinstance(statement, Store)
+        elif isinstance(statement, Dot):
+            yield from (
+                (statement.a.buffer, False),
+                (statement.b.buffer, False),
+                (statement.out.buffer, True),
+            )
+            if statement.adds.constant is not False:
+                yield statement.out.buffer, False
+
+
+# Given to every routine: which of how many shares of the work it does, and the thread that it is on.
+CHUNK, CHUNKS, WORKER = (Expr("var", (), INT, value=name) for name in ("chunk", "chunks", "worker"))
+
+
+@dataclass(eq=False)
+class Routine:
+    """What a back end compiles to one function. It is called once for each chunk, in any order."""
 
     parameters: list[Expr | Buffer]
     locals: list[Buffer]
-    body: Block
-    finish: Block
-    footprint: Expr | None = field(default=None, kw_only=True)  # the bytes of rows that it reads and writes
+    block: Block
+    footprint: Expr = field(default=ZERO, kw_only=True)  # the bytes of rows that all chunks read and write

@@ -4,7 +4,7 @@ import math
 
 from miniflow import jit
 from miniflow.core.op import Op
-from miniflow.jit.body import Function
+from miniflow.jit.function import Function
 from miniflow.ops import activations as ops
 
 GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715

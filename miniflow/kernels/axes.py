@@ -1,6 +1,5 @@
 """Kernels that move or convert elements, and the means for other kernels to work along any axis."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
@@ -9,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from miniflow import jit
-from miniflow.core.dims import ONE, Dim, product
-from miniflow.core.dtypes import DTYPES, INTS, Array
+from miniflow.core.dims import MAX_SIZE, ONE, Dim, as_dim, product
+from miniflow.core.dtypes import DTYPES, INTS
 from miniflow.jit import In, Out, Shared, SharedOut, lanes, row
-from miniflow.jit.launching import copy
+from miniflow.jit.standard import copy, truncate
 from miniflow.kernels.basic import view
 from miniflow.ops import axes as ops
 
@@ -23,7 +22,7 @@ jit.kernel(ops.stop_gradient, DTYPES)(view)
 
 @jit.per_element
 def to_integer(x: float, low: int, high: int) -> int:
-    return min(max(int(x), low), high)
+    return min(max(truncate(x), low), high)
 
 
 @jit.kernel(ops.cast, DTYPES)
@@ -40,7 +39,7 @@ def cast(ctx: jit.Context) -> None:
 @jit.per_row
 def swap_blocks(x: Shared, out: Out, first: int, second: int, inner: int) -> None:
     """From [outer, first, second, inner] to [outer, second, first, inner]. A row is the last two."""
-    start = row() // second * first * second + row() % second
+    start = row() // max(second, 1) * first * second + row() % max(second, 1)
     for i in range(first):
         for j in lanes(inner):
             out[i * inner + j] = x[(start + i * second) * inner + j]
@@ -49,14 +48,14 @@ def swap_blocks(x: Shared, out: Out, first: int, second: int, inner: int) -> Non
 @jit.per_row
 def swap_strip(x: Shared, out: SharedOut, first: int, second: int) -> None:
     """The same without `inner`. An item is a strip of a column, so that the next finds its lines cached."""
-    band, j, bands = row() // second, row() % second, (first + STRIP - 1) // STRIP
-    start, top = band // bands * first * second, band % bands * STRIP
+    band, j, bands = row() // max(second, 1), row() % max(second, 1), (first + STRIP - 1) // STRIP
+    start, top = band // max(bands, 1) * first * second, band % max(bands, 1) * STRIP
     for i in lanes(top, min(top + STRIP, first)):
         out[start + j * first + i] = x[start + i * second + j]
 
 
 def _strips(outer: int, first: int, second: int) -> int:
-    return outer * math.ceil(first / STRIP) * second
+    return outer * ((first + STRIP - 1) // STRIP) * second
 
 
 def _swaps(dims: Sequence[Dim], perm: Sequence[int]) -> Iterator[list[Dim]]:
@@ -144,12 +143,20 @@ def place_columns(x: In, out: Out, start: int) -> None:
         out[j] = 0.0
 
 
-def _take_rows(x: Array, out: Array, start: int) -> None:
-    out[...] = x[start : start + len(out)]
+@jit.per_row
+def take_rows(x: Shared, out: Out, start: int) -> None:
+    for j in lanes(len(out)):
+        out[j] = x[start + row(), j]
 
 
-def _place_rows(x: Array, out: Array, start: int) -> None:
-    out[:start], out[start : start + len(x)], out[start + len(x) :] = 0, x, 0
+@jit.per_row
+def place_rows(x: Shared, out: Out, start: int) -> None:
+    for j in lanes(len(out)):
+        out[j] = x[row() - start, j] if 0 <= row() - start < len(x) else 0
+
+
+def _first_index(size: int, start: int) -> int:
+    return max(size + start, 0) if start < 0 else min(start, size)
 
 
 def _resize(ctx: jit.Context, x: jit.Tensor, slot: str, cuts: bool) -> None:
@@ -159,13 +166,13 @@ def _resize(ctx: jit.Context, x: jit.Tensor, slot: str, cuts: bool) -> None:
         axis %= len(wanted)
         out = ctx.temporary([*x.dims[:axis], wanted[axis], *x.dims[axis + 1 :]], x.dtype)
         first = Dim.computed(
-            lambda size, start=start: range(size)[start:].start, (x if cuts else out).dims[axis]
+            _first_index, (x if cuts else out).dims[axis], as_dim(min(max(start, -MAX_SIZE), MAX_SIZE))
         )
         if axis:
             body = take_columns if cuts else place_columns
             body(x.as_rows(axis), out.as_rows(axis), product([first, *x.dims[axis + 1 :]]))
         else:
-            ctx.call(_take_rows if cuts else _place_rows, x, out, first, writes=[out])
+            (take_rows if cuts else place_rows)(x, out, first)
         x = out
     ctx.alias(slot, x)
 

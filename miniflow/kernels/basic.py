@@ -2,7 +2,7 @@
 
 from miniflow import jit
 from miniflow.core.dtypes import DTYPES, FLOATS, NUMBERS
-from miniflow.jit.launching import copy
+from miniflow.jit.standard import copy
 from miniflow.kernels.elementwise import add, divide
 from miniflow.ops import basic as ops
 

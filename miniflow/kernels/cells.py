@@ -1,13 +1,12 @@
-"""What the kernels of recurrent cells share. `order` is a sequence's row of `Time.order`."""
+"""What the kernels of recurrent cells share. `order` is a sequence's row of `Blocks.order`."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from miniflow import jit
-from miniflow.core.dims import Dim
-from miniflow.jit import In, Out, Shared, SharedOut, View, lanes, row
-from miniflow.jit.launching import copy
-from miniflow.jit.stepping import Time
+from miniflow.core.dims import Dim, as_dim, product
+from miniflow.jit import In, Out, SeqOut, Shared, SharedOut, View, lanes, length, row, sequence
+from miniflow.jit.standard import ROW_BITS, ROW_MASK, copy
 from miniflow.kernels import activations
 
 
@@ -68,45 +67,82 @@ def unsort_rows(order: In, first: In, second: In, out: SharedOut) -> None:
         out[order[0], j] = first[j] if second is None else first[j] + second[j]
 
 
-@jit.per_row
-def take_matrix(weight: Shared, out: Out, start: int) -> None:
-    for j in lanes(len(out)):
-        out[j] = weight[start + row() * len(out) + j]
+@jit.per_sequence
+def length_keys(longest: int, key: SeqOut, start: SeqOut) -> None:
+    key[0], start[0] = (longest - length()) << ROW_BITS | sequence(), row()
 
 
 @jit.per_row
-def take_transposed(weight: Shared, out: SharedOut, start: int) -> None:
-    """Every 16th row does the next 15 too, which come from the same cache lines."""
-    for j in lanes(out.width if row() % 16 == 0 else 0):
-        for i in range(row(), min(row() + 16, len(out))):
-            out[i, j] = weight[start + j * len(out) + i]
+def describe_sequence(key: In, starts: Shared, longest: int, order: Out) -> None:
+    number = key[0] & ROW_MASK
+    order[0], order[1] = number, starts[number]
+    order[2] = starts[number] + longest - (key[0] >> ROW_BITS) - 1
 
 
-def matrix_of_weight(
-    ctx: jit.Context, start: Dim | int, rows: Dim, columns: Dim, transposed: bool
-) -> jit.Tensor:
-    """A copy of the matrix that begins at this element of Weight. BLAS is slow on small transposed views."""
-    weight = ctx.input("Weight")
-    out = ctx.temporary([columns, rows] if transposed else [rows, columns], weight.dtype)
-    (take_transposed if transposed else take_matrix)(weight, out, start, over=out.rows)
-    return out
+def _successor(size: int) -> int:
+    return size + 1
+
+
+def _block_size(sequences: int, least_blocks: int) -> int:
+    """Whole tiles of `dot`, but enough blocks that threads can even out their lengths."""
+    return 3 if sequences <= 12 else min((sequences + 6 * least_blocks - 1) // (6 * least_blocks), 8) * 6
+
+
+def _block_count(sequences: int, size: int) -> int:
+    return (sequences + size - 1) // size
+
+
+class Blocks:
+    """The sequences, longest first, in blocks. One thread takes a block through all steps of time."""
+
+    def __init__(self, ctx: jit.Context, rows: Dim, weight: jit.Tensor) -> None:
+        self.ctx, self.sequences, longest = ctx, rows.parent, rows.longest
+        keys, starts = (ctx.temporary([self.sequences], "int64") for _ in range(2))
+        self.order = ctx.temporary([self.sequences, 3], "int64")  # each one's number, first row and last row
+        length_keys(longest, keys, starts, over=rows)
+        ctx.sort(keys, longest.derive(_successor, longest))
+        describe_sequence(keys, starts, longest, self.order)
+        least_blocks = 256 if not ctx.on_host else 8 if (weight.size.size or 0) <= 2**17 else 4
+        self.size = self.sequences.derive(_block_size, self.sequences, as_dim(least_blocks))
+        count = self.sequences.derive(_block_count, self.sequences, self.size)
+        self.launch = {"over": count, "cost": product([longest, weight.size])}
+
+    def state(self, width: Dim, dtype: str) -> jit.Tensor:
+        """A temporary with a row for each sequence, in the sorted order."""
+        return self.ctx.temporary([self.sequences, width], dtype)
+
+
+@jit.helper
+def steps_of(order: View, place: int) -> int:
+    return order[place, 2] - order[place, 1] + 1
+
+
+@jit.helper
+def alive_until(order: View, size: int, guess: int, t: int) -> int:
+    """Where the sequences of this block that reach step t end. The first one does."""
+    end, last = guess, min((row() + 1) * size, len(order))
+    while end < last and steps_of(order, end) > t:
+        end += 1
+    while steps_of(order, end - 1) <= t:
+        end -= 1
+    return end
 
 
 def direction_of(ctx: jit.Context) -> int:
     return -1 if ctx.attr("is_reverse") else 1
 
 
-def first_state(ctx: jit.Context, time: Time) -> jit.Tensor:
+def first_state(ctx: jit.Context, blocks: Blocks) -> jit.Tensor:
     """Memory for the hidden state. Without H0 it is undefined, and step 0 does not read it."""
     hidden = ctx.output("Hidden")
-    state = time.state(hidden.width, hidden.dtype)
+    state = blocks.state(hidden.width, hidden.dtype)
     if ctx.has_input("H0"):
-        sort_rows(time.order, ctx.input("H0"), state)
+        sort_rows(blocks.order, ctx.input("H0"), state)
     return state
 
 
-def zero_state(time: Time, like: jit.Tensor) -> jit.Tensor:
-    copy(0.0, out=(state := time.state(like.width, like.dtype)))
+def zero_state(blocks: Blocks, like: jit.Tensor) -> jit.Tensor:
+    copy(0.0, out=(state := blocks.state(like.width, like.dtype)))
     return state
 
 

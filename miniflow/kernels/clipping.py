@@ -1,7 +1,7 @@
 """Kernels for clipping by global norm."""
 
 from miniflow import jit
-from miniflow.jit.launching import copy
+from miniflow.jit.standard import copy
 from miniflow.kernels.elementwise import multiply, scaled_rows
 from miniflow.kernels.lookup import merged
 from miniflow.ops import clipping as ops

@@ -51,9 +51,28 @@ def _copy_parts(ctx: jit.Context, parts: list[jit.Tensor], whole: jit.Tensor, bo
         first = ops.total([first, part.width if axis else part.rows])
 
 
+@jit.helper
+def put_all(parts: tuple, whole: View, first: int = 0) -> None:
+    if parts and parts[0] is not None:
+        put(parts[0], first, whole)
+        put_all(parts[1:], whole, first + len(parts[0]))
+
+
+@jit.per_row
+def join_columns(
+    whole: Out, a: In, b: In = None, c: In = None, d: In = None, e: In = None, f: In = None
+) -> None:  # type: ignore[assignment]
+    """One launch writes the whole row, so fusion may compute it again in place of storing it."""
+    put_all((a, b, c, d, e, f), whole)
+
+
 @jit.kernel(ops.concat, DTYPES)
 def concat(ctx: jit.Context) -> None:
-    _copy_parts(ctx, ctx.inputs("X"), ctx.output("Out"), (put_rows, put_columns))
+    parts, whole = ctx.inputs("X"), ctx.output("Out")
+    if (axis := ctx.attr("axis") % len(whole.dims)) and len(parts) <= 6:
+        join_columns(*(tensor.as_rows(axis) for tensor in (whole, *parts)))
+    else:
+        _copy_parts(ctx, parts, whole, (put_rows, put_columns))
 
 
 @jit.kernel(ops.concat.grad)

@@ -7,23 +7,15 @@ sequences lose precision. With K tags, a row of the trellis holds three parts of
 - for each tag, the shift and the factor that turn its incoming scores into probabilities.
 """
 
-from math import exp, inf, isnan, log
+from math import exp, inf, log
 
 from miniflow import jit
 from miniflow.jit import In, Out, SeqIn, SeqOut, Shared, Sum, View, lanes, require
+from miniflow.kernels.maxima import exceeds
+from miniflow.kernels.softmax import highest, reciprocal, shift_for
 from miniflow.ops import crf as ops
 
 START, END, PAIRS = range(3)  # rows of Transition
-
-
-@jit.helper
-def shift_for(top: float) -> float:
-    return 0.0 if top == -inf else top
-
-
-@jit.helper
-def reciprocal(total: float) -> float:
-    return 0.0 if total == 0.0 else 1.0 / total
 
 
 @jit.helper
@@ -43,11 +35,9 @@ def best_incoming(before: View, transition: View, j: int) -> float:
 @jit.helper
 def lower_to_zero(scores: View, tags: int) -> None:
     """Subtract the largest score from all."""
-    top = -inf
+    shift = shift_for(highest(scores, 0, tags))
     for j in lanes(tags):
-        top = max(top, scores[j])
-    for j in lanes(tags):
-        scores[j] -= shift_for(top)
+        scores[j] -= shift
 
 
 @jit.helper
@@ -150,7 +140,7 @@ def viterbi(emission: In, transition: Shared, label: In, scores: Out, path: Out)
         tag = 0
         for i in range(tags):
             score = scores[t, i] + (transition[END, i] if t == last else transition[PAIRS + i, following])
-            better = not (score <= best or isnan(best))
+            better = exceeds(score, best)
             best, tag = score if better else best, i if better else tag
         path[t] = tag if label is None else int(tag == checked_tag(label[t], tags))
 

@@ -15,6 +15,7 @@ from miniflow.core.dtypes import Array
 from miniflow.core.errors import DeviceError, InvalidError
 from miniflow.core.lod import Offsets
 from miniflow.jit import In, InOut, lanes
+from miniflow.kernels.softmax import highest, softmax_columns, softmax_columns_grad
 from miniflow.ops import sequence as ops
 
 NCHW, ACCURATE, INSTANCE = 0, 1, 0  # the values in cuDNN's headers
@@ -69,10 +70,7 @@ def _each_sequence(device: Device, function: str, offsets: Offsets, *arrays: Arr
 @jit.per_sequence
 def zero_masked(x: In, out: InOut) -> None:
     """A sequence that is all -inf must give zeros, where cuDNN's formula gives NaN."""
-    top = -inf
-    for i in lanes(x.size):
-        top = max(top, x[i])
-    if top == -inf:
+    if highest(x, 0, x.size) == -inf:
         for i in lanes(x.size):
             out[i] = 0.0
 
@@ -80,6 +78,9 @@ def zero_masked(x: In, out: InOut) -> None:
 @jit.kernel(ops.sequence_softmax, device="cuda", library="cudnn")
 def sequence_softmax(ctx: jit.Context) -> None:
     x, out = ctx.input("X"), ctx.output("Out")
+    if x.width.size != 1:
+        softmax_columns(x, out, False)
+        return
     library()  # so that its absence is found while planning
     ctx.call(_each_sequence, ctx.device, "cudnnSoftmaxForward", x.rows.offsets, x, out, writes=[out])
     zero_masked(x, out)
@@ -88,6 +89,9 @@ def sequence_softmax(ctx: jit.Context) -> None:
 @jit.kernel(ops.sequence_softmax.grad, device="cuda", library="cudnn")
 def sequence_softmax_grad(ctx: jit.Context) -> None:
     out, d_out, d_x = ctx.input("Out"), ctx.grad("Out"), ctx.grad("X")
+    if out.width.size != 1:
+        softmax_columns_grad(out, d_out, d_x, False)
+        return
     ctx.call(
         _each_sequence, ctx.device, "cudnnSoftmaxBackward", out.rows.offsets, out, d_out, d_x, writes=[d_x]
     )

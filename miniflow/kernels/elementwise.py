@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from miniflow import jit
 from miniflow.core.dtypes import FLOATS, NUMBERS
 from miniflow.core.op import Op
-from miniflow.jit.body import Function
-from miniflow.jit.launching import copy
+from miniflow.jit.function import Function
+from miniflow.jit.standard import copy
 from miniflow.ops import elementwise as ops
 
 

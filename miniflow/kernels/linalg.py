@@ -1,16 +1,13 @@
 """Kernels for products of matrices and vectors."""
 
 from math import sqrt
-from operator import eq
 from typing import Any
 
 from miniflow import jit
-from miniflow.core.dtypes import Array
 from miniflow.jit import In, Out, Shared, Sum, View, finfo, lanes
-from miniflow.jit.launching import copy
 from miniflow.kernels.elementwise import multiply
+from miniflow.kernels.products import gemm
 from miniflow.ops import linalg as ops
-from miniflow.ops.checks import broadcast
 
 
 @jit.kernel(ops.mv)
@@ -24,27 +21,6 @@ def mv_grad(ctx: jit.Context) -> None:
     d_out = ctx.grad("Out").reshape(ctx.input("X").rows, 1)
     multiply(d_out, ctx.input("Vec"), out=ctx.grad("X"))
     multiply(d_out, ctx.input("X"), out=ctx.grad("Vec"))
-
-
-def gemm(
-    ctx: jit.Context, x: jit.Tensor, y: jit.Tensor, out: Any, trans_x: bool = False, trans_y: bool = False
-) -> None:
-    """Declare a BLAS product of (stacks of) matrices. Stack axes that `out` lacks are summed over."""
-    if out is None:
-        return
-    xp = ctx.xp
-
-    def run(x: Array, y: Array, out: Array) -> None:
-        xp.matmul(x.swapaxes(-1, -2) if trans_x else x, y.swapaxes(-1, -2) if trans_y else y, out=out)
-
-    dims = (*broadcast(x.dims[:-2], y.dims[:-2]), *out.dims[-2:])
-    stretched = len(dims) > len(out.dims) or any(
-        a.size == 1 != b.size for a, b in zip(out.dims, dims, strict=False)
-    )
-    full = ctx.temporary(dims, out.dtype) if stretched else out
-    ctx.call(run, x, y, full, writes=[full], harmless=True)
-    if stretched:
-        copy(full, out=out)
 
 
 def _as_matrices(ctx: jit.Context, x: Any, y: Any, out: Any) -> tuple[Any, Any, Any, bool, bool]:
@@ -122,6 +98,10 @@ def cos_sim_against_one(x: In, y: Shared, out: Out, x_norm: Out) -> None:
     out[0], x_norm[0], _ = cosine(x, y)
 
 
+def _equal(first: int, second: int) -> int:
+    return first == second
+
+
 def _pairing(ctx: jit.Context) -> tuple[Any, Any]:
     """Launch conditions for a Y with X's rows, and for a one-row Y. One is None if that case cannot arise."""
     x_rows, y_rows = ctx.input("X").rows, ctx.input("Y").rows
@@ -129,7 +109,7 @@ def _pairing(ctx: jit.Context) -> tuple[Any, Any]:
         return {}, None
     if y_rows.size == 1:
         return None, {}
-    paired = x_rows.derive(eq, x_rows, y_rows)
+    paired = x_rows.derive(_equal, x_rows, y_rows)
     return {"when": paired}, {"unless": paired}
 
 

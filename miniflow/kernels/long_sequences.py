@@ -1,18 +1,17 @@
-"""CUDA kernels that cut very long sequences into pieces, so that the whole GPU can work on one.
+"""For a GPU: launches that cut very long sequences into pieces, so that the whole GPU can work on one.
 
 Sums by sequence need nothing here: the back end cuts those itself. Softmax and max pooling reduce each
 piece, and then merge a sequence's pieces. In a step without a long sequence, only the merging body is
 launched, and it does what the CPU's kernel does.
 """
 
-from math import exp, inf, isnan
-from operator import gt
+from math import exp
 
 from miniflow import jit
 from miniflow.core.dims import Dim, as_dim
 from miniflow.jit import In, Out, SeqOut, Shared, SharedOut, View, lanes, length, row, sequence
-from miniflow.kernels import sequence as plain
-from miniflow.ops import sequence as ops
+from miniflow.kernels.maxima import better_in_column, pool_max
+from miniflow.kernels.softmax import highest, reciprocal, shift_for, softmax, softmax_grad
 
 SOFTMAX_PIECE = 8192  # rows, which the threads of a block share
 MAX_PIECE = 512  # rows, which each thread reads in turn
@@ -22,8 +21,8 @@ START, STOP, SEQUENCE = range(3)  # the columns that describe a piece
 @jit.helper
 def own_pieces(size: int) -> tuple[int, int]:
     """The range of a long sequence's pieces. Two places for every `size` rows are always enough."""
-    first = 2 * row() // size
-    return first, first + (length() + size - 1) // size
+    first = 2 * row() // max(size, 1)
+    return first, first + (length() + size - 1) // max(size, 1)
 
 
 @jit.per_element
@@ -41,13 +40,17 @@ def cut(pieces: SharedOut, size: int) -> None:
             pieces[k, SEQUENCE] = sequence()
 
 
+def _exceeds(longest: int, size: int) -> int:
+    return longest > size
+
+
 def _places(rows: int, size: int) -> int:
     return 2 * rows // size
 
 
 def _pieces(ctx: jit.Context, rows: Dim, size: int) -> tuple[jit.Tensor, Dim]:
     """The pieces of sequences longer than `size`, among empty ones; and whether there are any."""
-    any_long = rows.derive(gt, rows.longest, as_dim(size))
+    any_long = rows.derive(_exceeds, rows.longest, as_dim(size))
     pieces = ctx.temporary([rows.derive(_places, rows, as_dim(size)), 3], "int64")
     empty_pieces(out=pieces, when=any_long)
     cut(pieces, size, over=rows, when=any_long)
@@ -59,19 +62,10 @@ def _flat(*tensors: jit.Tensor) -> list[jit.Tensor]:
     return [tensor.reshape(1, tensors[0].size) for tensor in tensors]
 
 
-@jit.helper
-def shift_for(values: View, start: int, stop: int) -> tuple[float, float]:
-    """The maximum, and what to subtract before `exp`."""
-    top = -inf
-    for i in lanes(start, stop):
-        top = max(top, values[i])
-    return top, 0.0 if top == -inf else top
-
-
 @jit.per_row
 def weigh_piece(piece: In, x: Shared, top: Out, total: Out) -> None:
-    top[0], shift = shift_for(x, piece[START], piece[STOP])
-    weight = 0.0
+    top[0] = best = highest(x, piece[START], piece[STOP])
+    shift, weight = shift_for(best), 0.0
     for i in lanes(piece[START], piece[STOP]):
         weight += exp(x[i] - shift)
     total[0] = weight
@@ -80,13 +74,13 @@ def weigh_piece(piece: In, x: Shared, top: Out, total: Out) -> None:
 @jit.per_sequence
 def softmax_or_merge(x: In, tops: Shared, totals: Shared, out: Out, shift: SeqOut, factor: SeqOut) -> None:
     if length() <= SOFTMAX_PIECE:
-        plain.softmax(x, out)
+        softmax(x, out)
     else:
         first, last = own_pieces(SOFTMAX_PIECE)
-        highest, total = shift_for(tops, first, last)[1], 0.0
+        own, total = shift_for(highest(tops, first, last)), 0.0
         for k in lanes(first, last):
-            total += totals[k] * exp(tops[k] - highest)
-        shift[0], factor[0] = highest, 0.0 if total == 0.0 else 1.0 / total
+            total += totals[k] * exp(tops[k] - own)
+        shift[0], factor[0] = own, reciprocal(total)
 
 
 @jit.per_row
@@ -96,9 +90,7 @@ def softmax_piece(piece: In, x: Shared, shifts: Shared, factors: Shared, out: Sh
         out[i] = exp(x[i] - shift) * factor
 
 
-@jit.kernel(ops.sequence_softmax, device="cuda", replace=True)
-def sequence_softmax(ctx: jit.Context) -> None:
-    x, out = ctx.input("X"), ctx.output("Out")
+def softmax_in_pieces(ctx: jit.Context, x: jit.Tensor, out: jit.Tensor) -> None:
     pieces, any_long = _pieces(ctx, x.rows, SOFTMAX_PIECE)
     tops, totals = (ctx.temporary([pieces.rows], x.dtype) for _ in range(2))
     shifts, factors = (ctx.temporary([x.rows.parent], x.dtype) for _ in range(2))
@@ -119,7 +111,7 @@ def dot_piece(piece: In, out: Shared, d_out: Shared, dot: Out) -> None:
 @jit.per_sequence
 def softmax_grad_or_merge(out: In, d_out: In, dots: Shared, d_x: Out, dot: SeqOut) -> None:
     if length() <= SOFTMAX_PIECE:
-        plain.softmax_grad(out, d_out, d_x)
+        softmax_grad(out, d_out, d_x)
     else:
         first, last = own_pieces(SOFTMAX_PIECE)
         total = 0.0
@@ -135,9 +127,7 @@ def softmax_grad_piece(piece: In, out: Shared, d_out: Shared, dots: Shared, d_x:
         d_x[i] = out[i] * (d_out[i] - dot)
 
 
-@jit.kernel(ops.sequence_softmax.grad, device="cuda", replace=True)
-def sequence_softmax_grad(ctx: jit.Context) -> None:
-    out, d_out, d_x = ctx.input("Out"), ctx.grad("Out"), ctx.grad("X")
+def softmax_grad_in_pieces(ctx: jit.Context, out: jit.Tensor, d_out: jit.Tensor, d_x: jit.Tensor) -> None:
     pieces, any_long = _pieces(ctx, out.rows, SOFTMAX_PIECE)
     by_piece, by_sequence = (ctx.temporary([rows], out.dtype) for rows in (pieces.rows, out.rows.parent))
     all_out, all_d_out, all_d_x = _flat(out, d_out, d_x)
@@ -148,13 +138,7 @@ def sequence_softmax_grad(ctx: jit.Context) -> None:
 
 @jit.helper
 def first_maximum(x: View, start: int, stop: int, j: int) -> tuple[float, int]:
-    """In column j of these rows; NaN counts as the greatest."""
-    best, at = x[start, j], start
-    for t in range(start + 1, stop):
-        value = x[t, j]
-        better = not (value <= best or isnan(best))
-        best, at = value if better else best, t if better else at
-    return best, at
+    return better_in_column(x, start + 1, stop, j, x[start, j], start)
 
 
 @jit.per_row
@@ -168,7 +152,7 @@ def max_piece(piece: In, x: Shared, best: Out, at: Out) -> None:
 @jit.per_sequence
 def max_or_merge(x: In, bests: Shared, rows: Shared, out: SeqOut, index: SeqOut, pad_value: float) -> None:
     if length() <= MAX_PIECE:
-        plain.pool_max(x, out, index, pad_value)
+        pool_max(x, out, index, pad_value)
     else:
         first, last = own_pieces(MAX_PIECE)
         for j in lanes(len(out)):
@@ -176,13 +160,10 @@ def max_or_merge(x: In, bests: Shared, rows: Shared, out: SeqOut, index: SeqOut,
             index[j] = rows[k, j] - row()
 
 
-@jit.kernel(ops.sequence_pool, device="cuda", replace=True)
-def sequence_pool(ctx: jit.Context) -> None:
-    if ctx.attr("pool_type") != "max":
-        plain.sequence_pool(ctx)
-        return
-    x = ctx.input("X")
+def max_in_pieces(
+    ctx: jit.Context, x: jit.Tensor, out: jit.Tensor, index: jit.Tensor, pad_value: float
+) -> None:
     pieces, any_long = _pieces(ctx, x.rows, MAX_PIECE)
     bests, rows = (ctx.temporary([pieces.rows, x.width], dtype) for dtype in (x.dtype, "int64"))
     max_piece(pieces, x, bests, rows, when=any_long)
-    max_or_merge(x, bests, rows, ctx.output("Out"), ctx.output("MaxIndex"), ctx.attr("pad_value"))
+    max_or_merge(x, bests, rows, out, index, pad_value)

@@ -1,12 +1,16 @@
 """Kernels that pick rows by id, and the merging of their sparse gradients."""
 
+from itertools import accumulate
+
 from miniflow import jit
-from miniflow.core.dims import Dim
+from miniflow.core.dims import ONE, Dim, as_dim, product
 from miniflow.core.dtypes import DTYPES, Array
-from miniflow.jit import Out, Shared, lanes, prefetch, row
-from miniflow.jit.launching import add_rows, checked, copy
-from miniflow.jit.tree import LOOKAHEAD
+from miniflow.jit import In, Out, Shared, SharedOut, lanes, prefetch, row
+from miniflow.jit.language import LOOKAHEAD
+from miniflow.jit.standard import ROW_BITS, ROW_MASK, add_rows, checked, copy
+from miniflow.kernels.axes import take_rows
 from miniflow.ops import lookup as ops
+from miniflow.ops.concat import total
 
 
 @jit.per_row
@@ -56,34 +60,51 @@ def gather_grad(ctx: jit.Context) -> None:
     ctx.set_sparse(d_x, ctx.sparse_rows(*_by_id(ctx.input("Index"), ctx.grad("Out"), d_x), d_x.rows))
 
 
+@jit.per_row
+def place_keys(ids: In, first: int, keys: SharedOut) -> None:
+    keys[first + row()] = ids[0] << ROW_BITS | first + row()
+
+
+@jit.per_row
+def number_runs(keys: Shared, distinct: SharedOut, numbers: SharedOut, count: SharedOut) -> None:
+    last, id = -1, -1
+    for i in range(len(keys)):
+        last, id = last + (keys[i] >> ROW_BITS != id), keys[i] >> ROW_BITS
+        distinct[last], numbers[keys[i] & ROW_MASK] = id, last
+    count[0] = last + 1
+
+
+def _number_runs_by_library(keys: Array, distinct: Array, numbers: Array, count: Array) -> None:
+    """The same for a GPU, which one serial loop would leave idle."""
+    ids = keys >> ROW_BITS
+    begins = ids == ids
+    begins[1:] = ids[1:] != ids[:-1]
+    found = ids[begins]
+    distinct[: len(found)], count[...] = found, len(found)
+    numbers[keys & ROW_MASK] = begins.cumsum() - 1
+
+
+def _first(values: Array) -> int:
+    return values[0]
+
+
 def merged(ctx: jit.Context, rows: jit.SparseRows, table: jit.Tensor) -> tuple[jit.Tensor, jit.Tensor]:
     """The distinct ids of a sparse gradient, and the sum of each one's rows."""
     if rows.distinct:
         return rows.parts[0]
-    xp = ctx.xp
-    ids = [ids for ids, _ in rows.parts]
-    slots = [ctx.temporary([values.rows], "int64") for _, values in rows.parts]
-    distinct = ctx.temporary(
-        [Dim.computed(lambda *counts: sum(counts), *(part.rows for part in ids))], "int64"
-    )
-    count = ctx.temporary([], "int64")
-
-    def number(distinct: Array, count: Array, *arrays: Array) -> None:
-        joined = xp.concatenate(arrays[: len(ids)])
-        keys = joined << 32 | xp.arange(len(joined))
-        keys.sort()  # several times as fast as the argsort inside `unique`
-        ordered = keys >> 32
-        begins = xp.ones(len(joined), bool)
-        begins[1:] = ordered[1:] != ordered[:-1]
-        found = ordered[begins]
-        distinct[: len(found)], count[...] = found, len(found)
-        joined[keys & 0xFFFFFFFF] = begins.cumsum() - 1
-        for numbers in arrays[len(ids) :]:
-            numbers[...], joined = joined[: len(numbers)], joined[len(numbers) :]
-
-    ctx.call(number, distinct, count, *ids, *slots, writes=[distinct, count, *slots])
-    sums = ctx.temporary([Dim.computed(int, count), table.width], table.dtype)
+    starts = [*accumulate((ids.rows for ids, _ in rows.parts), lambda a, b: total([a, b]), initial=as_dim(0))]
+    keys, distinct, numbers = (ctx.temporary(starts[-1:], "int64") for _ in range(3))
+    for (ids, _), first in zip(rows.parts, starts, strict=False):
+        place_keys(ids, first, keys)
+    ctx.sort(keys, table.rows)
+    outputs = distinct, numbers, count = distinct, numbers, ctx.temporary([1], "int64")
+    if ctx.on_host:
+        number_runs(keys, *outputs, over=ONE, cost=product([keys.rows, 16]))
+    else:
+        ctx.call(_number_runs_by_library, keys, *outputs, writes=outputs)
+    sums = ctx.temporary([Dim.computed(_first, count), table.width], table.dtype)
     copy(0.0, out=sums)
-    for (_, values), numbers in zip(rows.parts, slots, strict=True):
-        add_rows(values, sums, ids=numbers)
+    for (_, values), first in zip(rows.parts, starts, strict=False):
+        take_rows(numbers, own := ctx.temporary([values.rows], "int64"), first)
+        add_rows(values, sums, ids=own)
     return distinct.reshape(sums.rows), sums

@@ -1,11 +1,11 @@
 """Kernels for losses."""
 
-from math import exp, log
+from math import exp
 from typing import Any
 
 from miniflow import jit
 from miniflow.jit import In, Out, finfo, lanes, require
-from miniflow.kernels import sequence
+from miniflow.kernels import softmax as helpers
 from miniflow.kernels.axes import rows_along
 from miniflow.ops import losses as ops
 
@@ -122,8 +122,8 @@ def sigmoid_cross_entropy_grad(ctx: jit.Context) -> None:
 @jit.helper
 def normalizer(x: In, softmax: Any) -> tuple[float, float]:
     """Write the softmax of a row. Returns two numbers that, taken from a logit in turn, leave its log."""
-    shift, total = sequence.softmax(x, softmax)
-    return shift, 0.0 if total == 0.0 else log(total)
+    shift, total = helpers.softmax(x, softmax)
+    return shift, helpers.log_of_total(total)
 
 
 @jit.per_row

@@ -5,24 +5,25 @@ from math import exp, inf, sqrt
 from miniflow import jit
 from miniflow.core.dims import ONE, product
 from miniflow.jit import In, InOut, Out, SeqIn, SeqSum, Shared, finfo, lanes
-from miniflow.jit.launching import copy
-from miniflow.kernels import sequence
+from miniflow.jit.standard import copy
+from miniflow.kernels import softmax as helpers
 from miniflow.kernels.axes import as_sequences
+from miniflow.kernels.maxima import pool_max
 from miniflow.ops import normalization as ops
 
 
 @jit.per_row
 def softmax_row(x: In, out: Out) -> None:
-    sequence.softmax(x, out)
+    helpers.softmax(x, out)
 
 
-softmax_row_grad = jit.per_row(sequence.softmax_grad)
+softmax_row_grad = jit.per_row(helpers.softmax_grad)
 
 
 @jit.per_row
 def column_weights(x: In, top: SeqIn, weights: Out, total: SeqSum) -> None:
     for j in lanes(len(x)):
-        weights[j] = weight = exp(x[j] - (0.0 if top[j] == -inf else top[j]))
+        weights[j] = weight = exp(x[j] - helpers.shift_for(top[j]))
         total[j] += weight
 
 
@@ -60,7 +61,7 @@ def softmax(ctx: jit.Context) -> None:
         softmax_row(x, out)
         return
     top, total, index = (ctx.temporary([x.rows.parent, x.width], t) for t in (x.dtype, x.dtype, "int64"))
-    sequence.pool_max(x, top, index, 0.0)
+    pool_max(x, top, index, 0.0)
     column_weights(x, top, out, total)
     column_shares(out, total)
 

@@ -14,11 +14,10 @@ from miniflow import jit
 from miniflow.core.dtypes import INTS
 from miniflow.core.op import Op
 from miniflow.jit import In, InOut, Scatter, Shared, SharedOut, finfo, lanes, row
-from miniflow.jit.launching import copy
-from miniflow.jit.steps import WIDE
+from miniflow.jit.standard import copy
+from miniflow.jit.tensor import WIDE
 from miniflow.kernels.elementwise import multiply
 from miniflow.kernels.lookup import merged
-from miniflow.kernels.sequence_edit import narrow
 from miniflow.ops import optimizers as ops
 
 
@@ -152,7 +151,7 @@ def update(ctx: jit.Context, op: Op, rule: Any, *moments: str, coasts: bool = Fa
     given = map(ctx.optional, ("LearningRate", "Beta1Pow", "Beta2Pow"))
     numbers = [number and number.reshape() for number in given]
     rows, sweeps = ctx.sparse(grad), not attrs.lazy and (coasts or attrs.weight_decay)
-    if not rows or (sweeps and narrow(param)):
+    if not rows or (sweeps and param.narrow):
         # Rows that end in a part-filled vector make one long loop, or each store would stall the next load.
         dims = [param.size] if (param.width.size or 0) % WIDE else param.dims
         p, g, first, second = (tensor and tensor.reshape(*dims) for tensor in (param, grad, m, v))

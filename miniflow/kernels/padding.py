@@ -9,7 +9,7 @@ from miniflow.core.dims import ONE, product
 from miniflow.core.dtypes import DTYPES, INTS
 from miniflow.core.lod import Offsets
 from miniflow.jit import In, Out, SeqIn, Sum, lanes, position
-from miniflow.jit.steps import WIDE
+from miniflow.jit.tensor import WIDE
 from miniflow.kernels.concat import advance
 from miniflow.kernels.sequence_edit import shift
 from miniflow.ops import padding as ops

@@ -1,11 +1,14 @@
 """Kernels for ranking."""
 
-from math import exp, inf, isnan, log
+from math import exp
 
 from miniflow import jit
 from miniflow.core.dtypes import NUMBERS
-from miniflow.jit import In, Out, SeqIn, SeqSum, Siblings, View, lanes, length, position
+from miniflow.jit import In, Out, SeqIn, SeqSum, Siblings, View, lanes, length, local, position
+from miniflow.jit.standard import truncate
 from miniflow.kernels.losses import logistic_loss, logistic_loss_slope
+from miniflow.kernels.maxima import exceeds
+from miniflow.kernels.softmax import log_of_total, softmax, softmax_columns, softmax_columns_grad
 from miniflow.ops import ranking as ops
 
 SHORT_LIST = 96  # up to this length, comparing all pairs in SIMD lanes beats the branches of a heap
@@ -13,15 +16,8 @@ SHORT_LIST = 96  # up to this length, comparing all pairs in SIMD lanes beats th
 
 @jit.per_sequence
 def log_softmax(x: In, out: Out) -> None:
-    top = -inf
-    for i in lanes(x.size):
-        top = max(top, x[i])
-    shift, log_total = 0.0 if top == -inf else top, 0.0
-    if x.size > 1 and top != -inf:
-        total = 0.0
-        for i in lanes(x.size):
-            total += exp(x[i] - shift)
-        log_total = log(total)
+    shift, total = softmax(x, None)
+    log_total = log_of_total(total)
     for i in lanes(x.size):
         out[i] = x[i] - shift - log_total
 
@@ -37,17 +33,14 @@ def log_softmax_grad(out: In, d_out: In, d_x: Out) -> None:
 
 @jit.kernel(ops.sequence_log_softmax)
 def sequence_log_softmax(ctx: jit.Context) -> None:
-    log_softmax(ctx.input("X"), ctx.output("Out"))
+    x, out = ctx.input("X"), ctx.output("Out")
+    log_softmax(x, out) if x.width.size == 1 else softmax_columns(x, out, True)
 
 
 @jit.kernel(ops.sequence_log_softmax.grad)
 def sequence_log_softmax_grad(ctx: jit.Context) -> None:
-    log_softmax_grad(ctx.input("Out"), ctx.grad("Out"), ctx.grad("X"))
-
-
-@jit.helper
-def exceeds(a: float, b: float) -> bool:
-    return not (a <= b or isnan(b))
+    tensors = ctx.input("Out"), ctx.grad("Out"), ctx.grad("X")
+    log_softmax_grad(*tensors) if tensors[0].width.size == 1 else softmax_columns_grad(*tensors, True)
 
 
 @jit.helper
@@ -87,12 +80,15 @@ def select_by_heap(x: View, best: View) -> None:
 
 @jit.helper
 def select_by_counting(x: View, best: View) -> None:
+    ranks = local(SHORT_LIST)
     for i in lanes(x.size):
         value, rank = x[i], 0.0
         for j in range(x.size):
             rank += 1.0 if outranks(x[j], j, value, i) else 0.0
-        if rank < best.size:
-            best[int(rank)] = i
+        ranks[i] = rank
+    for i in range(x.size):
+        if ranks[i] < best.size:
+            best[truncate(ranks[i])] = i
 
 
 @jit.per_sequence

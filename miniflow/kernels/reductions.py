@@ -8,10 +8,12 @@ from miniflow import jit
 from miniflow.core.dims import ONE, Dim, product
 from miniflow.core.dtypes import NUMBERS
 from miniflow.jit import In, Out, SeqIn, SeqSum, lanes
-from miniflow.jit.launching import copy
+from miniflow.jit.standard import copy
+from miniflow.jit.tensor import MAX_LOCAL
 from miniflow.kernels.axes import as_sequences, rows_along
 from miniflow.kernels.elementwise import divide
-from miniflow.kernels.sequence import pool_grad, pool_max
+from miniflow.kernels.maxima import pool_max
+from miniflow.kernels.sequence import pool_grad
 from miniflow.ops import reductions as ops
 
 
@@ -31,8 +33,9 @@ def _ones_at(dims: Sequence[Dim], axes: Sequence[int]) -> list[Dim]:
 
 
 def _is_inside(x: jit.Tensor, run: range) -> bool:
-    """Whether broadcasting cannot put this run of axes in terms of rows and columns."""
-    return ONE not in (product(x.dims[: run.start]), product(x.dims[run.stop :]))
+    """Whether this run of axes has others on both sides, in rows too long to take one at a time."""
+    is_long = x.width.size is None or x.width.size > MAX_LOCAL
+    return is_long and ONE not in (product(x.dims[: run.start]), product(x.dims[run.stop :]))
 
 
 @jit.per_row

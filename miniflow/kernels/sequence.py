@@ -1,39 +1,17 @@
 """Kernels that compute along each sequence."""
 
-from math import exp, inf, isnan, sqrt
+from math import inf, sqrt
 
 import numpy as np
 
 from miniflow import jit
 from miniflow.jit import In, Out, SeqIn, SeqOut, SeqSum, Shared, lanes, length, position, row
+from miniflow.kernels import long_sequences
 from miniflow.kernels.elementwise import multiply
-from miniflow.kernels.sequence_edit import copy_from, narrow
+from miniflow.kernels.maxima import pool_max
+from miniflow.kernels.sequence_edit import copy_from
+from miniflow.kernels.softmax import softmax, softmax_columns, softmax_columns_grad, softmax_grad
 from miniflow.ops import sequence as ops
-
-
-@jit.helper
-def softmax(x: In, out: Out) -> tuple[float, float]:
-    """Returns what was subtracted from the scores, and the sum of their exponentials after that."""
-    top = -inf
-    for i in lanes(x.size):
-        top = max(top, x[i])
-    shift, total = 0.0 if top == -inf else top, 0.0
-    for i in lanes(x.size):
-        out[i] = weight = exp(x[i] - shift)
-        total += weight
-    factor = 0.0 if total == 0.0 else 1.0 / total
-    for i in lanes(x.size):
-        out[i] *= factor
-    return shift, total
-
-
-@jit.helper
-def softmax_grad(out: In, d_out: In, d_x: Out) -> None:
-    dot = 0.0
-    for i in lanes(out.size):
-        dot += out[i] * d_out[i]
-    for i in lanes(out.size):
-        d_x[i] = out[i] * (d_out[i] - dot)
 
 
 @jit.per_sequence
@@ -49,12 +27,24 @@ softmax_sequence_grad = jit.per_sequence(softmax_grad)
 
 @jit.kernel(ops.sequence_softmax)
 def sequence_softmax(ctx: jit.Context) -> None:
-    softmax_sequence(ctx.input("X"), ctx.output("Out"))
+    x, out = ctx.input("X"), ctx.output("Out")
+    if x.width.size != 1:
+        softmax_columns(x, out, False)
+    elif ctx.on_host:
+        softmax_sequence(x, out)
+    else:
+        long_sequences.softmax_in_pieces(ctx, x, out)
 
 
 @jit.kernel(ops.sequence_softmax.grad)
 def sequence_softmax_grad(ctx: jit.Context) -> None:
-    softmax_sequence_grad(ctx.input("Out"), ctx.grad("Out"), ctx.grad("X"))
+    out, d_out, d_x = ctx.input("Out"), ctx.grad("Out"), ctx.grad("X")
+    if out.width.size != 1:
+        softmax_columns_grad(out, d_out, d_x, False)
+    elif ctx.on_host:
+        softmax_sequence_grad(out, d_out, d_x)
+    else:
+        long_sequences.softmax_grad_in_pieces(ctx, out, d_out, d_x)
 
 
 @jit.helper
@@ -81,19 +71,6 @@ def pool_end(x: In, out: SeqOut, pad_value: float, last: bool) -> None:
         out[j] = x[len(x) - 1 if last else 0, j] if len(x) else pad_value
 
 
-@jit.per_sequence
-def pool_max(x: In, out: SeqOut, index: SeqOut, pad_value: float) -> None:
-    for first in range(0, max(len(x), 1), 32):  # a few rows at a time, so that columns are read from cache
-        for j in lanes(len(out)):
-            best = (out[j] if first else x[0, j]) if len(x) else pad_value
-            at = index[j] if first else 0
-            for t in range(first, min(first + 32, len(x))):
-                value = x[t, j]
-                better = not (value <= best or isnan(best))
-                best, at = value if better else best, t if better else at
-            out[j], index[j] = best, at
-
-
 @jit.kernel(ops.sequence_pool)
 def sequence_pool(ctx: jit.Context) -> None:
     x, out, pool_type, pad_value = (
@@ -102,8 +79,10 @@ def sequence_pool(ctx: jit.Context) -> None:
         ctx.attr("pool_type"),
         ctx.attr("pad_value"),
     )
-    if pool_type == "max":
+    if pool_type == "max" and ctx.on_host:
         pool_max(x, out, ctx.output("MaxIndex"), pad_value)
+    elif pool_type == "max":
+        long_sequences.max_in_pieces(ctx, x, out, ctx.output("MaxIndex"), pad_value)
     elif pool_type in ("first", "last"):
         pool_end(x, out, pad_value, pool_type == "last")
     elif pad_value == 0:
@@ -133,7 +112,7 @@ def pool_end_grad(d_out: SeqIn, d_x: Out, last: bool) -> None:
 @jit.kernel(ops.sequence_pool.grad)
 def sequence_pool_grad(ctx: jit.Context) -> None:
     d_out, d_x, pool_type = ctx.grad("Out"), ctx.grad("X"), ctx.attr("pool_type")
-    if pool_type in ("first", "last") and narrow(d_x):
+    if pool_type in ("first", "last") and d_x.narrow:
         pool_end_grad(d_out, d_x, pool_type == "last")
     else:
         pool_grad(d_out, ctx.optional("MaxIndex"), d_x, pool_type)
@@ -160,7 +139,7 @@ def encode_ragged(x: In, table: Shared, out: Out, alpha: float, beta: float) -> 
 
 @jit.per_row
 def encode_dense(x: In, table: Shared, out: Out, alpha: float, beta: float) -> None:
-    add_encoding(x, table.row(row() % len(table)), out, alpha, beta)
+    add_encoding(x, table.row(row() % max(len(table), 1)), out, alpha, beta)
 
 
 @jit.kernel(ops.add_position_encoding)

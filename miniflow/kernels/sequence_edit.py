@@ -5,16 +5,10 @@ from typing import Any
 from miniflow import jit
 from miniflow.core.dtypes import DTYPES, INTS
 from miniflow.jit import In, Out, SeqIn, SeqOut, Shared, Siblings, View, lanes, position
-from miniflow.jit.steps import WIDE
 from miniflow.kernels.basic import view, view_grad
 from miniflow.ops import sequence_edit as ops
 
 FEW_TOKENS = 64  # comparing with this many is as fast as a bisection
-
-
-def narrow(tensor: jit.Tensor) -> bool:
-    """Whether its rows are too short to fill a vector, so that a loop should run across a whole sequence."""
-    return tensor.width.size is not None and tensor.width.size < WIDE
 
 
 @jit.helper
@@ -45,7 +39,7 @@ def shift_sequence(x: In, shifts: SeqIn, fill: Shared, out: Out) -> None:
 def shift(x: jit.Tensor, out: Any, shifts: jit.Tensor | None = None, fill: jit.Tensor | None = None) -> None:
     """Declare that row t of Out's sequence i is row `t + shifts[i]` of X's, or else `fill`, or else zeros."""
     if out is not None:
-        flat = narrow(out) and (fill is None or fill.size.size == 1)
+        flat = out.narrow and (fill is None or fill.size.size == 1)
         (shift_sequence if flat else shift_row)(x, shifts, fill, out, over=out.rows)
 
 

@@ -1,14 +1,12 @@
 """Kernels that repeat rows or sequences."""
 
-from math import inf
-
 from miniflow import jit
 from miniflow.core.dtypes import DTYPES
 from miniflow.core.lod import Offsets, lengths_of, offsets_of
 from miniflow.jit import In, Out, SeqIn, Siblings, View, lanes, length, position
 from miniflow.kernels.concat import put
 from miniflow.kernels.sequence import pool_sum
-from miniflow.kernels.sequence_edit import narrow
+from miniflow.kernels.softmax import add_exactly
 from miniflow.ops import sequence_expand as ops
 
 
@@ -24,7 +22,7 @@ def sequence_expand_as(ctx: jit.Context) -> None:
 
 @jit.per_row
 def cycle_row(x: Siblings, out: Out) -> None:
-    put(x.row(position() % len(x)), 0, out)
+    put(x.row(position() % max(len(x), 1)), 0, out)
 
 
 @jit.per_sequence
@@ -42,8 +40,7 @@ def sum_copies(d_out: View, start: int, d_x: View) -> None:
     for i in lanes(d_x.size):
         total, lost = d_out[start + i] if copies else 0.0, 0.0
         for copy in range(1, copies):
-            term = d_out[copy * stride + start + i] + lost
-            total, lost = total + term, term - (total + term - total) if abs(total + term) < inf else 0.0
+            total, lost = add_exactly(total, lost, d_out[copy * stride + start + i])
         d_x[i] = total
 
 
@@ -73,7 +70,7 @@ def _by_original(ctx: jit.Context, x: jit.Tensor, out: jit.Tensor) -> jit.Tensor
 def sequence_expand(ctx: jit.Context) -> None:
     x = ctx.input("X")
     out = _by_original(ctx, x, ctx.output("Out"))
-    cycle = cycle_sequence if narrow(x) else cycle_row
+    cycle = cycle_sequence if x.narrow else cycle_row
     (cycle if x.rows.ragged else repeat_row)(x, out, over=out.rows)
 
 
@@ -82,6 +79,6 @@ def sequence_expand_grad(ctx: jit.Context) -> None:
     d_x = ctx.grad("X")
     d_out = _by_original(ctx, d_x, ctx.grad("Out"))
     if d_x.rows.ragged:
-        (cycle_sequence_grad if narrow(d_x) else cycle_row_grad)(d_out, d_x, over=d_x.rows)
+        (cycle_sequence_grad if d_x.narrow else cycle_row_grad)(d_out, d_x, over=d_x.rows)
     else:
         pool_sum(d_out, d_x, "sum")

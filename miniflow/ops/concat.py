@@ -1,6 +1,7 @@
 """Ops that join tensors."""
 
 from collections.abc import Sequence
+from functools import reduce
 from itertools import accumulate
 
 import numpy as np
@@ -14,14 +15,18 @@ from miniflow.core.variable import Variable
 from miniflow.ops.checks import axis_of, same_dtype, same_shape, twin
 
 
-def _sum(*terms: int | Offsets) -> int | Offsets:
+def _sum(*terms: Offsets) -> int | Offsets:
     return sum(terms)
+
+
+def _add(first: int, second: int) -> int:
+    return first + second
 
 
 def total(dims: Sequence[Dim]) -> Dim:
     """The sum of these sizes, without a LoD."""
     if any(dim.size is None for dim in dims):
-        return Dim.computed(_sum, *dims)
+        return reduce(lambda first, second: Dim.computed(_add, first, second), dims, as_dim(0))
     return as_dim(sum(dim.size or 0 for dim in dims))
 
 

@@ -16,9 +16,9 @@ from miniflow.ops.checks import column, same_dtype, twin
 
 @op
 def sequence_log_softmax(x: Variable) -> Variable:
-    """The logarithm of `sequence_softmax`, without its underflow. A sequence that is all -inf stays so."""
+    """The logarithm of `sequence_softmax`, without its underflow. Scores that are all -inf stay so."""
     same_dtype(x)
-    _ = column(x).parent
+    _ = x.rows.parent
     return x.like()
 
 

@@ -10,7 +10,7 @@ from miniflow.core.grad import GradContext, Grads
 from miniflow.core.inference import side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import column, same_dtype, twin
+from miniflow.ops.checks import same_dtype, twin
 
 PoolType = Annotated[
     Literal["sum", "average", "sqrt", "max", "first", "last"],
@@ -21,9 +21,9 @@ Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 @op
 def sequence_softmax(x: Variable) -> Variable:
-    """Softmax within each sequence, for shape [N] or [N, 1]. A sequence that is all -inf gives zeros."""
+    """Softmax within each sequence, each column by itself. Scores that are all -inf give zeros."""
     same_dtype(x)
-    _ = column(x).parent
+    _ = x.rows.parent
     return x.like()
 
 

@@ -1,1 +1,1 @@
-"""Turns a program into a plan, and runs it. Nothing here knows an op by name."""
+"""Gives a compiled graph memory, and runs it. Nothing here knows an op by name."""

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import copy
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from miniflow.core.device import find_device
-from miniflow.core.dtypes import DTYPES
-from miniflow.core.errors import WrongTypeError
-from miniflow.core.leaves import data
+from miniflow import backends
+from miniflow.compiler import pipeline, printer
+from miniflow.core.errors import WrongTypeError, not_found
 from miniflow.core.program import Program
 from miniflow.core.registry import registry
 from miniflow.core.scope import Scope
@@ -17,9 +19,12 @@ from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import Variable
 from miniflow.interop.arrow import columns_of
 from miniflow.runtime import forking, profiler
+from miniflow.runtime.memory import Workspace
 from miniflow.runtime.plan import Plan
 
 MAX_PLANS = 32  # that an executor keeps; the oldest goes first
+
+Fetches = Sequence[Variable | str] | Variable | str | None
 
 
 class Executor:
@@ -42,12 +47,13 @@ class Executor:
     ) -> None:
         if not isinstance(scope, Scope | None):
             raise WrongTypeError(f"scope must be a Scope, but is a {type(scope).__name__}")
-        registry.load_plugins()
-        self.device = find_device(device)
+        self._backend = backends.find(device)
+        self.device = self._backend.device
         self.scope = Scope() if scope is None else scope
-        self._options = library, fuse, check_bounds, check_nan
-        self._plans: dict[tuple[Any, ...], Plan] = {}
-        self._make = self.device.entering(partial(Plan, protect_inputs=True))
+        self._options = pipeline.Options(library, fuse, check_bounds, check_nan)
+        self._workspace = Workspace(self.device)
+        self._plans: dict[tuple[Any, ...], Plan] = {}  # by the program's id and the fetches
+        self._stopwatch = profiler.Stopwatch(self.device)
         self._run = self.device.entering(Plan.run)
         forking.wait_for(self)
 
@@ -55,20 +61,27 @@ class Executor:
         self,
         program: Program,
         feed: Any = None,
-        fetch_list: Sequence[Variable | str] | None = None,
+        fetch_list: Fetches = None,
     ) -> list[LoDTensor]:
         """Compute the fetches and apply the program's updates. A run that fails changes nothing.
 
         Fetches show the step's own values: a fetched parameter is the one that the step started from.
         """
         if type(feed) is not dict:
-            feed = _feed_dict(feed)
+            feed = {} if feed is None else columns_of(feed, "feed")
         if type(fetch_list) is not list:
-            fetch_list = [fetch_list] if isinstance(fetch_list, Variable | str) else list(fetch_list or ())
-        scope = self.scope
+            fetch_list = _listed(fetch_list)
+        scope, profiling = self.scope, bool(profiler.active)
         with scope.lock:
+            if (
+                self._workspace.in_use
+            ):  # a kernel is running this executor again, so it needs memory of its own
+                inner = copy.copy(self)
+                inner._workspace, inner._plans = Workspace(self.device), {}
+                return inner.run(program, feed, fetch_list)
+            key = id(program), profiling, *fetch_list
             try:
-                plan = self._plans.get((program, *fetch_list))
+                plan = self._plans.get(key)
             except TypeError:  # unhashable, which planning will explain
                 plan = None
             if (
@@ -76,52 +89,50 @@ class Executor:
                 or plan.program_version != program.version
                 or plan.registry_version != registry.version
             ):
-                plan = self._plan(program, fetch_list)
-            if profiler.active:
-                return self.device.entering(profiler.run)(plan, feed, scope)
-            return self._run(plan, feed, scope)
+                plan = self.device.entering(self._plan)(program, fetch_list, key)
+            if profiling:
+                self._stopwatch.start(bool(plan.state and not plan.scope))
+            return self._run(plan, program, feed, scope)
 
-    def _plan(self, program: Program, fetch_list: Sequence[Variable | str]) -> Plan:
-        if not isinstance(program, Program):
-            raise WrongTypeError(f"expected a Program to run, but got a {type(program).__name__}")
-        fetches = [*map(program.var, fetch_list)]
-        plan = self._make(program, fetches, self.device, *self._options)
-        self._plans[program, *fetch_list] = plan
+    def explain(self, program: Program, fetch_list: Fetches = None, stage: str | None = None) -> str:
+        """What the compiler makes of a program, after each stage or after the one of this name."""
+        shown: dict[str, Any] = {}
+        for name, graph in pipeline.stages(
+            program, _fetches(program, _listed(fetch_list)), self._backend, self._options
+        ):
+            printer.verify(graph)
+            shown[f"{name} again" if name in shown else name] = partial(printer.show, graph)
+            shown.setdefault("bodies", partial(printer.show_bodies, graph))
+        shown["loops"] = partial(printer.show_routines, graph)
+        shown["code"] = partial(printer.show_routines, graph, self._backend.source)
+        if stage is None:
+            return "\n\n".join(f"## {name}\n\n{show()}" for name, show in shown.items())
+        if stage not in shown:
+            raise not_found("stage", stage, shown)
+        return shown[stage]()
+
+    def _plan(self, program: Program, fetch_list: list[Variable | str], key: tuple[Any, ...]) -> Plan:
+        options = replace(self._options, last=(self._stopwatch.laps,)) if profiler.active else self._options
+        graph = pipeline.compiled(program, _fetches(program, fetch_list), self._backend, options)
+        plan = Plan(program, graph, self._backend, self._workspace)
+        plan.watch = weakref.ref(program, partial(_drop, weakref.ref(self), key))
+        self._plans[key] = plan
         if len(self._plans) > MAX_PLANS:
-            del self._plans[next(iter(self._plans))]
+            self._plans.pop(next(iter(list(self._plans))), None)
         return plan
 
 
-def _feed_dict(feed: object) -> dict[str, Any]:
-    return {} if feed is None else columns_of(feed, "feed")
+def _drop(executor: weakref.ref[Executor], key: tuple[Any, ...], _: object) -> None:
+    """A plan goes with its program, such as a clone that was made for one epoch."""
+    if alive := executor():
+        alive._plans.pop(key, None)
 
 
-def evaluate(function: Callable[..., Any], *values: Any, device: str = "cpu", **attrs: Any) -> Any:
-    """Run a graph function on arrays: `evaluate(L.cos_sim, x, y)`. Returns a LoDTensor, or a tuple of them.
+def _listed(fetch_list: Fetches) -> list[Variable | str]:
+    return [fetch_list] if isinstance(fetch_list, Variable | str) else list(fetch_list or ())
 
-    Lists of floats take the float type of the arrays beside them, or else float32; so do lists of integers
-    if the function refuses those. Strings, None and keywords go to the function as they are.
-    """
-    tensors = {i: LoDTensor(value) for i, value in enumerate(values) if not isinstance(value, str | None)}
-    typed = {i for i in tensors if hasattr(values[i], "dtype")}
-    real = "float64" if any(tensors[i].dtype == "float64" for i in typed) else "float32"
 
-    def build(integers: str) -> tuple[Program, Any]:
-        arguments = list(values)
-        with Program() as program:
-            for i, tensor in tensors.items():
-                own = tensor.dtype.name
-                dtype = real if tensor.dtype.kind == "f" else "int64" if i in typed else integers
-                keeps = own == "bool" or (i in typed and own in DTYPES)
-                arguments[i] = data(
-                    f"argument {i + 1}", tensor.shape, own if keeps else dtype, len(tensor.lod)
-                )
-            return program, function(*arguments, **attrs)
-
-    try:
-        program, outputs = build("int64")
-    except WrongTypeError:
-        program, outputs = build(real)
-    feed = {f"argument {i + 1}": tensor for i, tensor in tensors.items()}
-    results = Executor(device).run(program, feed, outputs)
-    return results[0] if isinstance(outputs, Variable) else tuple(results)
+def _fetches(program: Program, fetch_list: list[Variable | str]) -> list[Variable]:
+    if not isinstance(program, Program):
+        raise WrongTypeError(f"expected a Program to run, but got a {type(program).__name__}")
+    return [program.var(fetch).original for fetch in fetch_list]

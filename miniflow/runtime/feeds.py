@@ -9,7 +9,7 @@ from miniflow.core.errors import InvalidError, MiniflowError
 from miniflow.core.lod import LoD
 from miniflow.core.tensor import LoDTensor, unpacked
 from miniflow.core.variable import Variable
-from miniflow.jit.steps import Storage
+from miniflow.jit.tensor import Storage
 from miniflow.runtime.frame import Frame
 
 
@@ -26,21 +26,18 @@ class Feed:
         self.shape: tuple[int, ...] | None = None  # with `lod`, what the frame's sizes were last bound to
         self.lod: LoD = ()
 
-    def bind(self, value: Any) -> bool:
-        """Returns whether any size or LoD differs from the last run's."""
+    def bind(self, value: Any) -> None:
         array, lod = (value.data, value._lod) if type(value) is LoDTensor else (value, ())
         try:
             if not (self.holds(array) and array.dtype is self.dtype):
                 array, lod = self.converted(value)
-            changed = array.shape != self.shape or lod is not self.lod
-            if changed:
+            if lod is not self.lod or array.shape != self.shape:
                 self.bind_sizes(array.shape, lod)
         except MiniflowError as error:
             raise error.at(f"feed {self.name!r} (declared at {self.variable.location})") from None
         frame = self.frame
         frame.arrays[self.storage] = array
         frame.words[self.slot] = self.address(array)
-        return changed
 
     def converted(self, value: Any) -> tuple[Array, LoD]:
         if self.set_levels and isinstance(value, list | tuple):

@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 # Hooks run last first, and a run takes its scope's lock before the cache's, so the cache's hook comes first.
-import miniflow.jit.cache  # noqa: F401
+import miniflow.backends.cache  # noqa: F401
 
 _executors: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
 _forker = threading.local()

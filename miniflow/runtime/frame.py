@@ -1,65 +1,111 @@
-"""The frame: every size, address and number that a plan's kernels read, in one block of words."""
+"""The frame: every size, address and number that a plan's routines read, in one block of words."""
 
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from miniflow.core.device import Device, to_host
+from miniflow.backends.backend import HEADER
+from miniflow.compiler.nodes import FirstFailure, Number, Source, Task, WithLoD
+from miniflow.core.device import CPU, Device, to_host
 from miniflow.core.dims import Dim, OffsetsOf
 from miniflow.core.dtypes import Array
+from miniflow.core.errors import OutOfRangeError
 from miniflow.core.lod import LoD, Offsets
 from miniflow.core.tensor import LoDTensor
-from miniflow.jit.backend import STATUS
-from miniflow.jit.steps import Number, Storage, Tensor
-from miniflow.jit.symbols import Source
-
-
-@dataclass(frozen=True)
-class WithLoD:
-    """An argument of a call that should arrive as a LoDTensor."""
-
-    tensor: Tensor
-    is_input: bool
+from miniflow.jit.tensor import Storage, Tensor
 
 
 class Frame:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.words = array("q", [0] * STATUS)
+        self.words = array("q", [0] * HEADER)
         self.arrays: dict[Storage, Array] = {}  # what holds each storage's memory
         self.offsets: dict[Dim, Offsets] = {}  # on the host
+        # By the code that a task reports, what to call with its two values. If that returns, the tape goes on.
+        self.handlers: list[Callable[[int, int], object]] = [lambda *_: None]
         self._placed_offsets: dict[Dim, Array] = {}
-        self._slots: dict[Source, int] = {}
+        self._slots: dict[object, int] = {}
+        self._task_slots: dict[Task, list[int]] = {}
+
+    @cached_property
+    def memory(self) -> memoryview:
+        """The words, for native code. From now on there can be no more of them."""
+        return memoryview(self.words)
+
+    def word(self, value: int = 0) -> int:
+        """The index of a new word."""
+        self.words.append(value)
+        return len(self.words) - 1
 
     def slot(self, source: Source) -> int:
         """The index of the word that holds a size, an address or a number."""
-        if isinstance(source, Number):
-            self.words.append(source.word)
-            return len(self.words) - 1
         if source not in self._slots:
-            self._slots[source] = len(self.words)
-            self.words.append((source.size or 0) if isinstance(source, Dim) else 0)
+            if isinstance(source, Dim) and source.compute is int and isinstance(source.sources[0], Dim):
+                self._slots[source] = self.slot(source.sources[0])  # the same size, without its LoD
+            else:
+                known = source.word if isinstance(source, Number) else isinstance(source, Dim) and source.size
+                self._slots[source] = self.word(known or 0)
         return self._slots[source]
+
+    def host_slot(self, offsets: OffsetsOf) -> int:
+        """The word that holds the address of some offsets on the host."""
+        if self.device.xp is np:
+            return self.slot(offsets)
+        if ("host", offsets) not in self._slots:
+            self._slots["host", offsets] = self.word()
+        return self._slots["host", offsets]
+
+    def add(self, task: Task, slots: Sequence[int] | None = None) -> None:
+        """Give words to what a task takes, unless they are given."""
+        if slots is None:
+            code = self.word(len(self.handlers)) if task.failures else 0
+            slots = [
+                code if isinstance(source, FirstFailure) else self.slot(source) for source in task.sources
+            ]
+            for index, message in task.failures:
+                operation = task.group and task.group.launches[index].operation
+                self.handlers.append(partial(_fail, operation, message))
+        self._task_slots[task] = [self.slot(task.chunks), self.slot(task.work), *slots]
+
+    def slots(self, task: Task) -> Sequence[int]:
+        return self._task_slots[task]
 
     def set_array(self, storage: Storage, array: Array) -> None:
         self.arrays[storage] = array
         self.words[self._slots[storage]] = self.device.address(array)
 
     def offsets_setter(self, dim: Dim) -> Callable[[Offsets], None]:
-        words, size, address, device = self.words, self.slot(dim), self.slot(dim.offsets), self.device
-        upload = None if device.xp is np else device.uploader()
+        words, size, on_host, all_offsets = (
+            self.words,
+            self.slot(dim),
+            self.host_slot(dim.offsets),
+            self.offsets,
+        )
+        address_of = CPU.address
 
         def set_offsets(offsets: Offsets) -> None:
-            self.offsets[dim] = offsets
-            self._placed_offsets[dim] = placed = upload(offsets) if upload else offsets
-            words[size], words[address] = offsets.item(-1), device.address(placed)
+            all_offsets[dim] = offsets
+            words[size], words[on_host] = offsets.item(-1), address_of(offsets)
 
-        return set_offsets
+        if self.device.xp is np:
+            return set_offsets
+        upload, on_device, device, placed = (
+            self.device.uploader(),
+            self.slot(dim.offsets),
+            self.device,
+            self._placed_offsets,
+        )
+
+        def set_and_upload(offsets: Offsets) -> None:
+            set_offsets(offsets)
+            placed[dim] = upload(offsets)
+            words[on_device] = device.address(placed[dim])
+
+        return set_and_upload
 
     def sizes(self, dims: Sequence[Dim]) -> Callable[[Any], tuple[int, ...]]:
         """A function from the words to these sizes."""
@@ -71,11 +117,11 @@ class Frame:
     def lod(self, dims: Sequence[Dim]) -> LoD:
         return tuple([self.offsets[level] for level in dims[0].levels]) if dims else ()
 
-    def host_getter(self, item: Any) -> Callable[[], Any]:
+    def host_getter(self, item: object) -> Callable[[], Any]:
         get = self.getter(item)
         return (lambda: to_host(get())) if isinstance(item, Tensor) and self.device.xp is not np else get
 
-    def getter(self, item: Any) -> Callable[[], Any]:
+    def getter(self, item: object) -> Callable[[], Any]:
         """A function that gives the current value of a call's argument."""
         words, arrays = self.words, self.arrays
         match item:
@@ -84,8 +130,10 @@ class Frame:
                 return lambda: words[slot]
             case OffsetsOf(dim):
                 return lambda: self.offsets[dim]
-            case WithLoD(tensor):
+            case WithLoD(tensor, read_only):
                 data = self.getter(tensor)
+                if read_only and self.device.xp is np:
+                    return lambda: LoDTensor.trusted(_read_only(data()), self.lod(tensor.dims))
                 return lambda: LoDTensor.trusted(data(), self.lod(tensor.dims))
             case Tensor(storage, dims):
                 if dims == storage.dims and storage.kind not in ("temporary", "table"):
@@ -93,3 +141,13 @@ class Frame:
                 view, shape, dtype = self.device.view, self.sizes(dims), np.dtype(storage.dtype)
                 return lambda: view(arrays[storage], shape(words), dtype)
         return lambda: item
+
+
+def _fail(operation: object, message: str, first: int, second: int) -> None:
+    raise OutOfRangeError(message.format(first, second)).at(operation)
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    view = array.view()
+    view.setflags(write=False)
+    return view

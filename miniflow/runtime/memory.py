@@ -4,90 +4,171 @@ from __future__ import annotations
 
 import math
 import weakref
+from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from heapq import heappop, heappush
 
 import numpy as np
 
-from miniflow.core.dims import Dim
+from miniflow.core.device import Device
+from miniflow.core.dims import Check, Dim, product
 from miniflow.core.dtypes import Array
-from miniflow.jit.steps import Storage
+from miniflow.jit.tensor import Storage
 from miniflow.runtime.frame import Frame
-from miniflow.runtime.sizes import Sizes
+from miniflow.runtime.sizes import Action, native
 
 SMALL = 2**16  # bytes that the allocator hands out quickly enough
 SLACK = 2**20  # bytes not worth giving back
 SHRINK = 8  # memory goes back once it is this many times too large
+ALIGNMENT = 256
 
 
-def _fits(needed: int, capacity: int, unit: int) -> bool:
-    return needed <= capacity and (capacity <= SHRINK * needed or capacity * unit <= SLACK)
+def _within(needed: int, least: int, most: int) -> None:
+    if not least <= needed <= most:
+        raise ValueError
 
 
-@dataclass
-class _Block:
-    unit: int  # bytes for each element of the pool's symbolic size
-    free_from: int
-    tenants: list[Storage] = field(default_factory=list)
+class Capacity:
+    """How large a size may become, and how small, before its memory must be found again."""
+
+    def __init__(self, frame: Frame, dim: Dim) -> None:
+        self.words, self.slot = frame.words, frame.slot(dim)
+        self.least, self.most = frame.word(0), frame.word(-1)
+        self.unit = 0  # bytes for each one of the size
+
+    def test(self, frame: Frame, reserve: Callable[[], object]) -> Action:
+        return native(frame, Check(_within), [self.slot, self.least, self.most], 0, reserve)
+
+    def fit(self) -> int:
+        """The first size may be the only one. Once it has changed, leave room for it to change again."""
+        words, needed = self.words, self.words[self.slot]
+        if not words[self.least] <= needed <= words[self.most]:
+            words[self.most] = most = min(needed + needed // 4 * (words[self.most] >= 0), 2**62)
+            words[self.least] = most // SHRINK if most * self.unit > SLACK else 0
+        return words[self.most]
+
+    def forget(self) -> None:
+        self.words[self.most] = -1
 
 
-class Pool:
-    """The blocks of all temporaries whose size is a multiple of the same symbolic sizes."""
+class Arena:
+    """One block for the temporaries of many plans, which take turns. It is as large as the neediest."""
 
-    def __init__(self, frame: Frame, dims: tuple[Dim, ...]) -> None:
-        self.frame, self.sizes = frame, frame.sizes(dims)
-        self.blocks: list[_Block] = []
-        self.capacity = -1
-        self.unit = 0
+    def __init__(self, device: Device) -> None:
+        self.device, self.block = device, None
+        self.layouts: weakref.WeakSet[Layout] = weakref.WeakSet()
 
-    def add(self, storage: Storage, first: int, last: int) -> None:
-        unit = np.dtype(storage.dtype).itemsize * math.prod(
-            dim.size for dim in storage.dims if dim.size is not None
-        )
-        free = [
-            block
-            for block in self.blocks[-32:]
-            if block.free_from <= first and unit <= 4 * block.unit <= 16 * unit
-        ]
-        if not free:
-            self.blocks.append(_Block(0, 0))
-        block = min(free or self.blocks[-1:], key=lambda block: abs(block.unit - unit))
-        self.unit += max(unit - block.unit, 0)
-        block.unit, block.free_from = max(block.unit, unit), last + 1
-        block.tenants.append(storage)
+    def house(self, layout: Layout) -> None:
+        self.layouts.add(layout)
+        size = max(other.size for other in self.layouts)
+        if self.block is not None and size <= len(self.block) <= max(2 * size, SLACK):
+            layout.move_to(self.block)
+            return
+        self.block = None
+        for other in self.layouts:
+            other.evict()
+        self.block = self.device.allocate(size)
+        layout.move_to(self.block)
+
+
+class Layout:
+    """The places in an arena of the temporaries whose sizes one stage settles."""
+
+    def __init__(self, frame: Frame, arena: Arena, lifetimes: dict[Storage, tuple[int, int]]) -> None:
+        self.frame, self.arena, self.size = frame, arena, 0
+        self.lifetimes = lifetimes  # in order of first use
+        self.capacities: dict[Dim, Capacity] = {}
+        self.units: dict[Storage, tuple[Dim, int]] = {}
+        self.places: dict[Storage, int] = {}
+        self.housed = frame.word(0)  # 1 while the frame's addresses hold
+        for storage in lifetimes:
+            dim = product(dim.dense for dim in storage.dims if dim.size is None)
+            unit = np.dtype(storage.dtype).itemsize * math.prod(
+                d.size for d in storage.dims if d.size is not None
+            )
+            if dim not in self.capacities:
+                self.capacities[dim] = Capacity(frame, dim)
+            self.capacities[dim].unit += unit
+            self.units[storage] = dim, unit
+
+    def tests(self) -> list[Action]:
+        reserve = weakref.WeakMethod(self.reserve)  # so that a dropped plan leaves the arena at once
+        tests = [
+            c.test(self.frame, lambda: reserve()()) for dim, c in self.capacities.items() if dim.size is None
+        ]  # type: ignore[misc]
+        one = self.frame.word(1)
+        return [*tests, native(self.frame, Check(_within), [self.housed, one, one], 0, lambda: reserve()())]  # type: ignore[misc]
 
     def reserve(self) -> None:
-        needed = math.prod(self.sizes(self.frame.words))
-        if _fits(needed, self.capacity, self.unit):
-            return
-        # The first size may be the only one. Once it has changed, leave room for it to change again.
-        capacity, self.capacity = needed if self.capacity < 0 else needed + needed // 4, -1
-        for storage in (storage for block in self.blocks for storage in block.tenants):
+        self.evict()
+        most = {dim: capacity.fit() for dim, capacity in self.capacities.items()}
+        sizes: list[int] = []  # of the blocks
+        block_of: dict[Storage, int] = {}
+        free: list[tuple[int, int]] = []  # (size, block), smallest first
+        taken: list[tuple[int, int]] = []  # a heap of (last use, block)
+        for storage, (first, last) in self.lifetimes.items():
+            while taken and taken[0][0] < first:
+                block = heappop(taken)[1]
+                insort(free, (sizes[block], block))
+            dim, unit = self.units[storage]
+            size = -(-most[dim] * unit // ALIGNMENT) * ALIGNMENT
+            best = min(bisect_left(free, (size, 0)), len(free) - 1)
+            if free and free[best][0] <= 4 * size:
+                block = free.pop(best)[1]
+            else:
+                block = len(sizes)
+                sizes.append(0)
+            sizes[block], block_of[storage] = max(sizes[block], size), block
+            heappush(taken, (last, block))
+        starts = [0, *np.cumsum(sizes, dtype=object)]
+        self.places = {storage: starts[block] for storage, block in block_of.items()}
+        self.size = starts[-1]
+        try:
+            self.arena.house(self)
+        except MemoryError:
+            self.size = 0
+            for capacity in self.capacities.values():
+                capacity.forget()
+            raise
+
+    def move_to(self, block: Array) -> None:
+        for storage, place in self.places.items():
+            self.frame.set_array(storage, block[place:])
+        self.frame.words[self.housed] = 1
+
+    def evict(self) -> None:
+        self.frame.words[self.housed] = 0
+        for storage in self.places:
             self.frame.arrays.pop(storage, None)
-        for block in self.blocks:
-            memory = self.frame.device.allocate(block.unit * capacity)
-            for storage in block.tenants:
-                self.frame.set_array(storage, memory)
-        self.capacity = capacity
+
+
+class Workspace:
+    """What an executor's plans share: an arena for each stage of sizes."""
+
+    def __init__(self, device: Device) -> None:
+        self.arenas: dict[int, Arena] = defaultdict(partial(Arena, device))
+        self.in_use = False
 
 
 class Table:
     """A kernel's table of constants, made again when it is too short or far too long."""
 
     def __init__(self, frame: Frame, storage: Storage) -> None:
-        self.frame, self.storage, self.sizes = frame, storage, frame.sizes(storage.dims)
-        self.rows = self.width = -1
+        self.frame, self.storage = frame, storage
+        self.rows, self.width = (Capacity(frame, dim) for dim in storage.dims)
+        self.rows.unit = 4 * (storage.dims[1].size or 1)
+
+    def tests(self) -> list[Action]:
+        return [self.rows.test(self.frame, self.reserve), self.width.test(self.frame, self.reserve)]
 
     def reserve(self) -> None:
-        rows, width = self.sizes(self.frame.words)
-        if width != self.width or not _fits(rows, self.rows, width):
-            rows, self.width = rows + rows // 2 if self.rows >= 0 else rows, -1
-            table = self.storage.source(rows, width).astype(self.storage.dtype, copy=False)
-            self.frame.set_array(self.storage, self.frame.device.copy(table))
-            self.rows, self.width = rows, width
+        words, width = self.frame.words, self.width
+        width.forget()
+        table = self.storage.source(self.rows.fit(), words[width.slot]).astype(self.storage.dtype, copy=False)
+        self.frame.set_array(self.storage, self.frame.device.copy(table))
+        words[width.least] = words[width.most] = words[width.slot]
 
 
 class Result:
@@ -96,60 +177,36 @@ class Result:
     def __init__(self, frame: Frame, storage: Storage) -> None:
         self.frame, self.storage, self.sizes = frame, storage, frame.sizes(storage.dims)
         self.dtype, self.slot = np.dtype(storage.dtype), frame.slot(storage)
-        self.lent: list[tuple[Array, weakref.ref[Any]]] = []  # the last two blocks, with their views' roots
+        self.lent: list[
+            tuple[Array, weakref.ref[np.ndarray]]
+        ] = []  # the last two blocks, with their views' roots
+        self.shape: tuple[int, ...] | None = None
 
-    def reserve(self) -> None:
-        self.shape = self.sizes(self.frame.words)
-        self.size = math.prod(self.shape) * self.dtype.itemsize
-        device = self.frame.device
-        self.make: Callable[[], Array] | None = None  # None to recycle
-        if device.xp is not np or self.size <= SMALL:
-            self.make = partial(
-                np.empty if device.xp is np and self.size else device.empty, self.shape, self.dtype
-            )
-        if self.lent:
-            self.lent = [loan for loan in self.lent if _fits(self.size, len(loan[0]), 1)]
-
-    def allocate(self) -> None:
+    def __call__(self) -> None:
         frame = self.frame
-        array = self.make() if self.make else self._recycled()
-        frame.arrays[self.storage] = array
+        if (shape := self.sizes(frame.words)) != self.shape:
+            self.resize(shape)
+        frame.arrays[self.storage] = array = self.make(shape, self.dtype)
         frame.words[self.slot] = frame.device.address(array)
 
-    def _recycled(self) -> Array:
-        lent = self.lent
-        if lent and lent[-1][1]() is None:
-            block = lent.pop()[0]
-        elif lent and lent[0][1]() is None:
-            block = lent.pop(0)[0]
-        else:
-            block = memoryview(self.frame.device.allocate(self.size + self.size // 8))
-            del lent[:-1]
-        root = np.frombuffer(block, self.dtype, self.size // self.dtype.itemsize)
-        lent.append((block, weakref.ref(root)))
-        return root.reshape(self.shape)
+    def resize(self, shape: tuple[int, ...]) -> None:
+        self.size = size = math.prod(shape) * self.dtype.itemsize
+        device = self.frame.device
+        self.make: Callable[..., Array] = device.empty
+        if device.xp is np and size:
+            self.make = np.empty if size <= SMALL else partial(_recycled, self.lent, device, size)
+        self.lent[:] = [loan for loan in self.lent if size <= len(loan[0]) <= max(SHRINK * size, SLACK)]
+        self.shape = shape
 
 
-def plan_memory(lifetimes: dict[Storage, tuple[int, int]], frame: Frame, sizes: Sizes) -> None:
-    """Have each stage find memory for the storages whose size it settles, given in order of first use."""
-    pools: dict[tuple[Dim, ...], Pool] = {}
-    reservations = defaultdict(list)
-    for storage, (first, last) in lifetimes.items():
-        frame.slot(storage)
-        stage = sizes.stages[sizes.need(*storage.dims)]
-        if storage.kind == "temporary":
-            key = tuple(sorted((sizes.counts.find(dim) for dim in storage.dims if dim.size is None), key=id))
-            if key not in pools:
-                pools[key] = Pool(frame, key)
-                reservations[stage].append(pools[key].reserve)
-            pools[key].add(storage, first, last)
-        elif storage.kind == "result":
-            result = Result(frame, storage)
-            reservations[stage].append(result.reserve)
-            stage.allocations.append(result.allocate)
-        elif storage.kind == "table":
-            reservations[stage].append(Table(frame, storage).reserve)
-        elif storage.kind == "constant":
-            frame.set_array(storage, frame.device.copy(storage.source))
-    for stage, reserves in reservations.items():
-        stage.actions += reserves
+def _recycled(lent: list, device: Device, size: int, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    if lent and lent[-1][1]() is None:
+        block = lent.pop()[0]
+    elif lent and lent[0][1]() is None:
+        block = lent.pop(0)[0]
+    else:
+        block = memoryview(device.allocate(size + size // 8))
+        del lent[:-1]
+    root = np.frombuffer(block, dtype, size // dtype.itemsize)
+    lent.append((block, weakref.ref(root)))
+    return root.reshape(shape)

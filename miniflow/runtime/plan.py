@@ -1,161 +1,190 @@
-"""A plan: a program's steps for one list of fetches, with kernels compiled and memory laid out."""
+"""A plan: a compiled graph with a frame and memory, as a few calls that a run makes in turn."""
 
+import math
 import weakref
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from miniflow.core.device import Device
-from miniflow.core.errors import MiniflowError, NotFoundError, OutOfRangeError, blamed, not_found
-from miniflow.core.program import Operation, Program
+from miniflow.backends.backend import FAILURE, RESUME, Backend
+from miniflow.backends.cpu.backend import CPU_BACKEND
+from miniflow.compiler.graph import Graph
+from miniflow.compiler.nodes import Bind, Call, Wave, commits, dims_of
+from miniflow.core.dims import Dim
+from miniflow.core.errors import NotFoundError, blamed, not_found
+from miniflow.core.program import Program
 from miniflow.core.registry import registry
 from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor
-from miniflow.core.variable import Variable
-from miniflow.jit.backend import Bound, backend_of
-from miniflow.jit.steps import Call, Group, Storage, commits, dims_of
-from miniflow.runtime.declare import Declaration
+from miniflow.jit.tensor import Storage
 from miniflow.runtime.feeds import Feed
-from miniflow.runtime.frame import Frame, WithLoD
-from miniflow.runtime.memory import plan_memory
-from miniflow.runtime.nan_check import NanChecked
-from miniflow.runtime.schedule import schedule
-from miniflow.runtime.sizes import Stage
+from miniflow.runtime.frame import Frame
+from miniflow.runtime.memory import Layout, Result, Table, Workspace
+from miniflow.runtime.sizes import HostWave, comparison, computation
 
-
-def _release(frame: Frame, stages: list[Stage]) -> None:
-    """Free a dropped plan's memory now. Its parts refer to each other, so they wait for the collector."""
-    frame.arrays.clear()
-    for stage in stages:
-        stage.actions.clear()
-        stage.allocations.clear()
+Action = Wave | Call | Callable[[], object]
 
 
 class Plan:
+    """`new_result` makes what gives a result its memory on each run. The program itself is not kept."""
+
     def __init__(
         self,
         program: Program,
-        fetches: list[Variable],
-        device: Device,
-        library: str,
-        fuse: bool,
-        check_bounds: bool,
-        check_nan: bool = False,
-        protect_inputs: bool = False,  # from plain kernels; `check_op` lets them write, to say where they did
+        graph: Graph,
+        backend: Backend,
+        workspace: Workspace,
+        new_result: Callable[[Frame, Storage], Callable[[], None]] = Result,
     ) -> None:
-        self.protect_inputs = protect_inputs and device.xp is np
-        self.program, self.program_version, self.registry_version = program, program.version, registry.version
-        self.frame = frame = Frame(device)
-        self.backend = backend_of(device)
-        self.failures: list[tuple[Operation | None, str]] = [(None, "")]  # by the code that a kernel reports
-        declaration = (NanChecked if check_nan else Declaration)(
-            program, fetches, frame, library, check_bounds
-        )
-        self.sizes = declaration.sizes
+        self.program_version, self.registry_version = program.version, registry.version
+        self.backend, self.workspace = backend.for_plan(), workspace
+        self.frame = frame = Frame(backend.device)
+        lifetimes = self._enter_in_frame(graph)
+        self._owned: list[object] = []  # what holds memory
+        early, actions = self._actions(graph, lifetimes, new_result)
 
-        self.steps: list[Any] = []  # bound kernels, calls and stages
-        lifetimes: dict[Storage, tuple[int, int]] = {}
-        for index, step in enumerate(self.backend.arrange(schedule(declaration, fuse))):
-            bound, storages = (
-                self._bind(step, check_bounds)
-                if isinstance(step, Group)
-                else (step, step.reads + step.writes)
-            )
-            self.steps.append(bound)
-            for storage in storages:
-                lifetimes[storage] = lifetimes.get(storage, (index,))[0], index
-        for result in declaration.results:
-            lifetimes.setdefault(result.storage, (0, 0))
-        self._plan_memory(lifetimes)
-        weakref.finalize(self, _release, frame, self.sizes.stages).atexit = False
-
-        fed = {storage.source for storage in lifetimes if storage.kind == "feed"} | self.sizes.feeds.keys()
-        self.feeds = [Feed(v, declaration.tensor(v).storage, frame) for v in program.feeds if v in fed]
+        fed = {storage.source for storage in lifetimes if storage.kind == "feed"} | graph.sizes.feeds
+        self.feeds = [Feed(v, graph.tensors[v].storage, frame) for v in program.feeds if v in fed]
         self.feed_names = {variable.name for variable in program.feeds}
         self.state = [storage for storage in lifetimes if storage.kind == "state"]
-        self.commits = any(map(commits, declaration.steps))
-        self.results = [(frame.getter(result), result.rows.levels) for result in declaration.results]
-        self.borrowed = [feed.storage for feed in self.feeds] + [
-            result.storage for result in declaration.results
-        ]
-        self._returned = dict.fromkeys(self.borrowed)
+        self.commits = any(map(commits, graph.nodes))
+        self.results = [(frame.getter(result), result.rows.levels) for result in graph.results]
+        self._borrowed = dict.fromkeys([f.storage for f in self.feeds] + [r.storage for r in graph.results])
+        self._stale = frame.slot(graph.recorder.stale) if any(s.kind == "kept" for s in lifetimes) else 0  # type: ignore[arg-type]
         self.scope: tuple[Scope, int] | None = None  # with its version, when the state was last looked up
-        self.sized = False  # whether the first stage's sizes and memory suit the last feeds
+        self.changes = -1  # of the scope, when what is kept was last computed
+        self.watch: object = None  # the executor's weak reference to the program
+        self.calls = [*early, *self._calls(actions)]
+        weakref.finalize(self, _release, frame).atexit = False
 
-        self.storages = lifetimes.keys()
-        self._callers = {step: self._caller(step) for step in self.steps if isinstance(step, Call)}
-        self.calls = self.calls_for(self.steps)
+    def _enter_in_frame(self, graph: Graph) -> dict[Storage, tuple[int, int]]:
+        """Returns the first and the last node that use each storage."""
+        lifetimes: dict[Storage, tuple[int, int]] = {}
+        for index, node in enumerate(graph.nodes):
+            for task in node.tasks if isinstance(node, Wave) else ():
+                graph.sizes.need(task.chunks, task.work, *dims_of(task.sources))
+                self.frame.add(task)
+            for storage in node.reads + node.writes:
+                lifetimes[storage] = lifetimes.get(storage, (index,))[0], index
+        for result in graph.results:
+            lifetimes.setdefault(result.storage, (0, 0))
+        return lifetimes
 
-    def calls_for(self, steps: list[Any]) -> list[Callable[[], object]]:
-        """What runs these steps. It shares the frame with native code, so the frame must be complete."""
-        calls = []
-        for are_kernels, alike in groupby(steps, lambda step: isinstance(step, Bound)):
-            if are_kernels:
-                calls.append(self.backend.tape(list(alike), memoryview(self.frame.words)))
+    def _actions(
+        self,
+        graph: Graph,
+        lifetimes: dict[Storage, tuple[int, int]],
+        new_result: Callable[..., Callable[[], None]],
+    ) -> tuple[list[Callable[[], object]], list[Action]]:
+        """What finds memory for the results that the feeds alone size; and everything else, in order."""
+        frame, sizes, early = self.frame, graph.sizes, []
+        temporaries: dict[int, dict[Storage, tuple[int, int]]] = defaultdict(dict)
+        reserving: dict[int, list[Action]] = defaultdict(list)
+        for storage, lifetime in lifetimes.items():
+            frame.slot(storage)
+            stage = sizes.need(*storage.dims)
+            if storage.kind == "temporary":
+                temporaries[stage][storage] = lifetime
+            elif storage.kind == "result":
+                (early if all(map(_is_fed, storage.dims)) else reserving[stage]).append(
+                    new_result(frame, storage)
+                )
+            elif storage.kind == "table":
+                reserving[stage][:0] = Table(frame, storage).tests()
+            elif storage.kind == "constant":
+                frame.set_array(storage, frame.device.copy(storage.source))
+            elif storage.kind == "kept":
+                frame.set_array(storage, frame.device.allocate(_bytes_of(storage)))
+        for stage, members in temporaries.items():
+            self._owned.append(layout := Layout(frame, self.workspace.arenas[stage], members))
+            sizes.need(*layout.capacities)
+            reserving[stage][:0] = layout.tests()
+        actions: list[Action] = []
+        for node in graph.nodes:
+            if isinstance(node, Bind):
+                actions += self._binding(node, graph) + reserving[sizes.stages.index(node)]
             else:
-                for step in alike:
-                    if not (isinstance(step, Call) and step.harmless):
-                        calls += self.backend.wait()
-                    calls.append(self._callers.get(step, step))
-        return calls + self.backend.wait()
+                actions.append(self._caller(node) if isinstance(node, Call) else node)  # type: ignore[arg-type]
+        return early, actions
 
-    def _plan_memory(self, lifetimes: dict[Storage, tuple[int, int]]) -> None:
-        """A method, so that `check_op` can put sentinels round the buffers."""
-        plan_memory(lifetimes, self.frame, self.sizes)
+    def _binding(self, stage: Bind, graph: Graph) -> list[Action]:
+        actions: list[Action] = []
+        for item in stage.items:
+            if not isinstance(item, Dim):
+                actions.append(comparison(self.frame, item))
+            elif not (item.compute is int and isinstance(item.sources[0], Dim)):
+                actions.append(computation(self.frame, item, graph.sizes.sources(item)))
+        return actions
 
-    def _bind(self, group: Group, check_bounds: bool) -> tuple[Bound, list[Storage]]:
-        lowering = self.backend.lowering(group, self.backend, check_bounds, len(self.failures))
-        try:
-            kernel, sources = lowering.kernel(), lowering.symbols.sources
-        except MiniflowError as error:
-            operation = lowering.symbols.launch.operation
-            raise type(error)(error).at(operation) from error.__cause__
-        self.failures += lowering.symbols.failures
-        self.sizes.need(lowering.chunks, *dims_of(sources))
-        bound = Bound(group, kernel, self.frame.slot(lowering.chunks), [*map(self.frame.slot, sources)])
-        return bound, [source for source in sources if isinstance(source, Storage)]
-
-    def _getter(self, argument: Any) -> Callable[[], Any]:
-        get = self.frame.getter(argument)
-
-        def read_only() -> LoDTensor:
-            tensor = get()
-            view = tensor.data.view()
-            view.setflags(write=False)
-            return LoDTensor.trusted(view, tensor.lod)
-
-        protected = self.protect_inputs and isinstance(argument, WithLoD) and argument.is_input
-        return read_only if protected else get
-
-    def _caller(self, call: Call) -> Callable[[], None]:
-        function, getters = call.function, [*map(self._getter, call.arguments)]
+    def _caller(self, call: Call) -> Call:
+        function, getters, operation = (
+            call.function,
+            [*map(self.frame.getter, call.arguments)],
+            call.operation,
+        )
 
         def run() -> None:
             try:
                 function(*[get() for get in getters])
             except Exception as error:
-                raise blamed(error, call.operation)  # noqa: B904
+                raise blamed(error, operation)  # noqa: B904
 
-        return run
+        return Call(run, (), call.reads, call.writes, operation, call.harmless)
 
-    def run(self, feed: Mapping[str, Any], scope: Scope) -> list[LoDTensor]:
+    def _calls(self, actions: list[Action]) -> list[Callable[[], object]]:
+        """Consecutive waves of one back end become a tape. It shares the frame, so that must be complete."""
+        backend, calls, commit = self.backend, list[Callable[[], object]](), None
+
+        def backend_of(action: Action) -> Backend | None:
+            on_host = isinstance(action, HostWave) and backend.device.xp is not CPU_BACKEND.device.xp
+            return CPU_BACKEND if on_host else backend if isinstance(action, Wave) else None
+
+        for runner, run in groupby(actions, backend_of):
+            alike: list[Any] = list(run)
+            if runner:
+                commit = len(calls) if commit is None and any(map(commits, alike)) else commit
+                calls.append(runner.tape(alike, self.frame))
+                continue
+            for action in alike:
+                calls += [] if getattr(action, "harmless", False) else backend.wait()
+                calls.append(getattr(action, "function", action))
+        if commit is not None and commit + 1 < len(calls):  # a profile has calls between the commit's waves
+            calls[commit:] = [_AllOrNone(calls[commit:])]
+        return calls + backend.wait()
+
+    def run(self, program: Program, feed: Mapping[str, Any], scope: Scope) -> list[LoDTensor]:
         frame, words = self.frame, self.frame.words
+        self.workspace.in_use = True
         try:
-            self._bind_feeds(feed)
+            if not self.feed_names.issuperset(feed):
+                raise not_found(
+                    "feed", next(name for name in feed if name not in self.feed_names), self.feed_names
+                )
+            for each in self.feeds:
+                if each.name not in feed:
+                    missing = ", ".join(repr(other.name) for other in self.feeds if other.name not in feed)
+                    raise NotFoundError(
+                        f"this run needs the feed {missing} (declared at {each.variable.location})"
+                    )
+                each.bind(feed[each.name])
             if self.state and (
                 self.scope is None or self.scope[0] is not scope or self.scope[1] != scope.version
             ):
-                self._bind_state(scope)
-            words[0] = 0
+                self._bind_state(program, scope)
+            if self._stale:
+                words[self._stale] = self.changes != scope.changes
+            words[FAILURE] = words[RESUME] = 0
+            scope.changes += self.commits
             for call in self.calls:
                 call()
-                if words[0]:
-                    operation, message = self.failures[words[0]]
-                    raise OutOfRangeError(message.format(words[1], words[2])).at(operation)
-            if self.commits:
-                scope.changes += 1
+                while code := words[FAILURE]:
+                    frame.handlers[code](words[FAILURE + 1], words[FAILURE + 2])
+                    words[FAILURE] = 0
+                    call()
+            self.changes = scope.changes
             results = []
             for get, levels in self.results:  # `LoDTensor.trusted` spelt out, as calls dominate a small run
                 result = object.__new__(LoDTensor)
@@ -166,32 +195,43 @@ class Plan:
                 results.append(result)
             return results
         finally:
-            frame.arrays.update(self._returned)
+            self.workspace.in_use = False
+            frame.arrays.update(self._borrowed)
 
-    def _bind_feeds(self, given: Mapping[str, Any]) -> None:
-        if not self.feed_names.issuperset(given):
-            raise not_found(
-                "feed", next(name for name in given if name not in self.feed_names), self.feed_names
-            )
-        sized, self.sized = self.sized, False
-        for feed in self.feeds:
-            if feed.name not in given:
-                missing = ", ".join(repr(other.name) for other in self.feeds if other.name not in given)
-                raise NotFoundError(
-                    f"this run needs the feed {missing} (declared at {feed.variable.location})"
-                )
-            if feed.bind(given[feed.name]):
-                sized = False
-        first = self.sizes.stages[0]
-        if not sized:
-            for action in first.actions:
-                action()
-        self.sized = True
-        for allocate in first.allocations:
-            allocate()
-
-    def _bind_state(self, scope: Scope) -> None:
-        arrays = scope.bind(self.program, [storage.source for storage in self.state], self.frame.device)
+    def _bind_state(self, program: Program, scope: Scope) -> None:
+        arrays = scope.bind(program, [storage.source for storage in self.state], self.frame.device)
         for storage, array in zip(self.state, arrays, strict=True):
             self.frame.set_array(storage, array)
-        self.scope = scope, scope.version
+        self.scope, self.changes = (scope, scope.version), -1
+
+
+class _AllOrNone:
+    """Once the first has run, Ctrl-C waits for the rest."""
+
+    def __init__(self, calls: Iterable[Callable[[], object]]) -> None:
+        self.calls = list(calls)
+
+    def __call__(self) -> None:
+        pending = iter(self.calls)
+        try:
+            for call in pending:
+                call()
+        except KeyboardInterrupt:
+            _AllOrNone(pending)()
+            raise
+
+
+def _is_fed(dim: Dim) -> bool:
+    return not dim.compute or (
+        dim.compute is int and isinstance(dim.sources[0], Dim) and _is_fed(dim.sources[0])
+    )
+
+
+def _bytes_of(storage: Storage) -> int:
+    return np.dtype(storage.dtype).itemsize * math.prod(dim.size or 0 for dim in storage.dims)
+
+
+def _release(frame: Frame) -> None:
+    """Free a dropped plan's memory now. The frame's parts refer to each other, so they wait for the collector."""
+    frame.arrays.clear()
+    frame.handlers.clear()

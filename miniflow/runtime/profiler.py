@@ -7,23 +7,21 @@ import math
 import os
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import pairwise
+from itertools import groupby
 from pathlib import Path
 from time import perf_counter
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
 import numpy as np
 
+from miniflow.compiler.graph import Graph
+from miniflow.compiler.nodes import Bind, Call, Group, Node, Wave, ungrouped
+from miniflow.core.device import Device
+from miniflow.core.dims import ONE, Dim
 from miniflow.core.errors import InvalidError
-from miniflow.core.scope import Scope
-from miniflow.core.tensor import LoDTensor
-from miniflow.jit.backend import Bound
-from miniflow.jit.steps import Call, commits
-from miniflow.runtime.plan import Plan
 
 active: list[Profile] = []  # the profiles that are open, in any thread
 
@@ -47,18 +45,18 @@ class Row(NamedTuple):
 
 
 class Profile:
-    """The steps of every run made while it was open. Printing it gives the table."""
+    """The events of every run made while it was open. Printing it gives the table."""
 
     def __init__(self) -> None:
-        self.steps: list[Event] = []
+        self.events: list[Event] = []
 
     @property
     def rows(self) -> list[Row]:
         """By op, slowest first."""
         by_name = defaultdict(list)
-        for event in self.steps:
+        for event in self.events:
             by_name[event.name].append(event)
-        total, rows = sum(event.seconds for event in self.steps), []
+        total, rows = sum(event.seconds for event in self.events), []
         for name, events in by_name.items():
             seconds = sum(event.seconds for event in events)
             rows.append(Row(name, len(events), seconds, sum(e.bytes for e in events), seconds / total))
@@ -74,11 +72,11 @@ class Profile:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a trace that Perfetto and chrome://tracing open."""
-        origin = min((event.start for event in self.steps), default=0.0)
+        origin = min((event.start for event in self.events), default=0.0)
         events = [
             {"name": event.name, "ph": "X", "ts": (event.start - origin) * 1e6, "dur": event.seconds * 1e6}
             | {"pid": os.getpid(), "tid": event.thread, "args": {"bytes": event.bytes}}
-            for event in self.steps
+            for event in self.events
         ]
         try:
             Path(path).write_text(json.dumps({"traceEvents": events}))
@@ -88,7 +86,7 @@ class Profile:
 
 @contextmanager
 def profile(trace: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
-    """Time each step of the runs inside `with mf.profile() as report:`. Compiling is not counted.
+    """Time each kernel and call of the runs inside `with mf.profile() as report:`. Compiling is not counted.
 
     With `trace`, a Chrome trace is written to that file at the end.
     """
@@ -101,87 +99,63 @@ def profile(trace: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
             report.save(trace)
 
 
-def _all_or_none(calls: list[Callable[[], object]]) -> None:
-    """Once the first has run, Ctrl-C waits for the rest."""
-    pending = iter(calls)
-    try:
-        for call in pending:
-            call()
-    except KeyboardInterrupt:
-        _all_or_none(list(pending))
-        raise
+class Stopwatch:
+    """Times the runs of one plan. `laps` is the pass that has the plan call it after each node."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.last, self.first_name = device, 0.0, ""
+
+    def start(self, binds_state: bool) -> None:
+        self.first_name, self.last = "(first use of parameters)" if binds_state else "(feeds)", perf_counter()
+
+    def lap(self, name: str | None, count_bytes: Callable[..., int], *sizes: int) -> None:
+        if self.device.stream is not None:
+            self.device.stream.synchronize()
+        seconds = perf_counter() - self.last
+        event = Event(
+            name or self.first_name, self.last, seconds, count_bytes(*sizes), threading.get_native_id()
+        )
+        for report in active:
+            report.events.append(event)
+        self.last = perf_counter()
+
+    def laps(self, graph: Graph) -> Graph:
+        nodes: list[Node] = []
+        for index, (source, run) in enumerate(groupby(graph.nodes, _source)):
+            count_bytes, sizes = _meter(source)
+            lap = partial(self.lap, _name(source) if index else None, count_bytes)
+            nodes += [*run, Call(lap, sizes, [], [], None)]
+        return graph.with_nodes(nodes)
 
 
-class _Stopwatch:
-    """Runs a plan with a lap after each of its steps."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.laps: list[float] = []
-        self.names = [*map(_name, plan.steps)]
-        self.meters = [lambda: 0, *(_meter(step, plan) for step in plan.steps)]
-        laps, device = self.laps, plan.frame.device
-
-        def lap() -> None:
-            if device.stream is not None:
-                device.stream.synchronize()
-            laps.append(perf_counter())
-
-        self.calls: list[Callable[[], object]] = [lap]
-        commit: list[Callable[[], object]] = []
-        for step in plan.steps:
-            calls = commit if isinstance(step, Bound) and commits(step.group) else self.calls
-            calls += [*plan.calls_for([step]), lap]
-        self.calls.append(partial(_all_or_none, commit))
-
-    def run(self, plan: Plan, feed: Mapping[str, Any], scope: Scope) -> list[LoDTensor]:
-        calls, plan.calls = plan.calls, self.calls
-        names = ["(first use of parameters)" if plan.state and not plan.scope else "(feeds)", *self.names]
-        self.laps[:] = [perf_counter()]
-        try:
-            return plan.run(feed, scope)
-        finally:
-            plan.calls = calls
-            timed = zip(names, self.meters, pairwise(self.laps), strict=False)  # a run may fail early
-            thread = threading.get_native_id()
-            events = [Event(name, start, end - start, meter(), thread) for name, meter, (start, end) in timed]
-            for report in active:
-                report.steps += events
+def _source(node: Node) -> Node:
+    """The group that a node's task came from, or else the node."""
+    return (isinstance(node, Wave) and node.tasks[0].group) or node
 
 
-_stopwatches: WeakKeyDictionary[Plan, _Stopwatch] = WeakKeyDictionary()
-
-
-def run(plan: Plan, feed: Mapping[str, Any], scope: Scope) -> list[LoDTensor]:
-    if plan not in _stopwatches:
-        _stopwatches[plan] = _Stopwatch(plan)
-    return _stopwatches[plan].run(plan, feed, scope)
-
-
-def _name(step: Any) -> str:
-    if not isinstance(step, Bound | Call):
+def _name(node: Node) -> str:
+    if isinstance(node, Bind):
         return "(sizes from data)"
-    parts = step.group.launches if isinstance(step, Bound) else [step]
-    return " + ".join(dict.fromkeys(part.operation.type for part in parts if part.operation)) or "(copies)"
+    operations = (getattr(part, "operation", None) for part in ungrouped([node]))
+    return " + ".join(dict.fromkeys(operation.type for operation in operations if operation)) or "(copies)"
 
 
-def _meter(step: Any, plan: Plan) -> Callable[[], int]:
-    """Counts a step's bytes. Of a whole matrix, a kernel is taken to touch a row for each row of its own."""
-    frame = plan.frame
-    storages, tables, rows = {*getattr(step, "reads", ()), *getattr(step, "writes", ())}, set(), None
-    if isinstance(step, Bound):
-        storages = {operand.storage for operand in step.group.operands} - step.group.private
+def _meter(node: Node) -> tuple[Callable[..., int], tuple[Dim, ...]]:
+    """A function that counts a node's bytes, and its sizes. Of a table, each row is taken to touch one row."""
+    storages, tables, rows = [*dict.fromkeys(node.reads + node.writes)], set(), ONE
+    if isinstance(node, Group):
+        storages, rows = [storage for storage in storages if storage not in node.private], node.rows
+        launches = [launch for launch in node.launches if not launch.body.effects.multiplies]
         tables = {
-            o.storage for o in step.group.operands if o.role.part == "whole" and len(o.storage.dims) > 1
+            o.storage for n in launches for o in n.operands if o.role.part == "whole" and o.storage.dims[1:]
         }
-        rows = frame.getter(step.group.rows)
-    shapes = [(s, frame.sizes(s.dims), np.dtype(s.dtype).itemsize) for s in storages & plan.storages]
 
-    def count() -> int:
-        total = 0
-        for storage, sizes, itemsize in shapes:
-            shape = sizes(frame.words)
-            shape = (min(shape[0], rows()), *shape[1:]) if rows and storage in tables else shape
-            total += math.prod(shape) * itemsize
+    def count(rows: int, *sizes: int) -> int:
+        total, given = 0, iter(sizes)
+        for storage in storages:
+            shape = [next(given) for _ in storage.dims]
+            shape = [min(shape[0], rows), *shape[1:]] if storage in tables else shape
+            total += math.prod(shape) * np.dtype(storage.dtype).itemsize
         return total
 
-    return count
+    return count, (rows, *(dim for storage in storages for dim in storage.dims))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from miniflow.core.device import find_device
+from miniflow import backends
 from miniflow.core.dtypes import FLOATS, dtype_name
 from miniflow.core.errors import DeviceError, MiniflowError
 from miniflow.core.grad import GradOp
@@ -60,10 +60,10 @@ def _kernels(op: Op, device: str | None, dtype: str | None) -> Iterator[tuple[st
     """Each (device, dtype, library) that the op or its gradient is registered for, and that can run."""
     keys = registry.keys_of(op.type) + [key for key in registry.keys_of(op.grad.type) if key[2] in FLOATS]
     for kind, type, library in sorted({(*key[1:], name) for key in keys for name in registry.libraries(key)}):
-        if dtype not in (None, type) or (device and find_device(device).kind != kind):
+        if dtype not in (None, type) or (device and backends.find(device).device.kind != kind):
             continue
         try:
-            find_device(device or kind)
+            backends.find(device or kind)
         except DeviceError:
             continue
         yield device or kind, type, library
@@ -72,7 +72,7 @@ def _kernels(op: Op, device: str | None, dtype: str | None) -> Iterator[tuple[st
 class _Checker:
     def __init__(self, op: Op, reference: Reference | None, device: str, dtype: str, library: str) -> None:
         self.op, self.reference = op, reference
-        self.device, self.dtype, self.library = find_device(device), dtype, library
+        self.backend, self.dtype, self.library = backends.find(device), dtype, library
 
     def check(self, samples: list[Sample]) -> None:
         ran: set[tuple[str, str]] = set()
@@ -81,7 +81,7 @@ class _Checker:
                 continue
             case = Case.of(self.op, sample).cast(self.op, self.dtype)
             with self.blaming(self.op.type, f"sample {number}", case):
-                trial = Trial(self.op, case, self.device, self.library)
+                trial = Trial(self.op, case, self.backend, self.library)
                 exact = trial.exact()
             finite = self.check_case(trial, exact, case, f"sample {number}")
             variants = {
@@ -94,7 +94,7 @@ class _Checker:
                     self.check_case(trial, exact, variant, f"sample {number} {how}", True, stays_finite)
             ran |= trial.kernels
         for type in (self.op.type, self.op.grad.type) if self.dtype in FLOATS else (self.op.type,):
-            key = type, self.device.kind, self.dtype
+            key = type, self.backend.device.kind, self.dtype
             if registry.libraries(key) and (type, self.dtype) not in ran:
                 why = "no grad maker appends it" if ran and type != self.op.type else "pass samples=[...]"
                 raise AssertionError(f"no sample runs the kernel {key}; {why}")
@@ -105,8 +105,8 @@ class _Checker:
             yield
         except DeviceError:
             raise
-        except (Fault, MiniflowError) as fault:
-            key = f"{type, self.device.kind, self.dtype}, library {self.library!r}"
+        except MiniflowError as fault:
+            key = f"{type, self.backend.device.kind, self.dtype}, library {self.library!r}"
             raise AssertionError(f"{key}: {fault}\non {title}:\n{case}") from fault.__cause__
 
     def check_case(
@@ -180,7 +180,7 @@ def _best(trial: Trial, guesses: Iterable[Case]) -> Case | None:
         try:
             trial.forward.once(labelled(guess.inputs))
             return guess
-        except (Fault, MiniflowError) as error:
+        except MiniflowError as error:
             if isinstance(error, Fault) or "is out of bounds" in str(error):
                 failed = failed or guess
     return failed

@@ -2,27 +2,31 @@
 
 import math
 from collections.abc import Callable, Mapping
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 
-from miniflow.core.device import Device, to_host
+from miniflow.backends.backend import Backend
+from miniflow.compiler import pipeline
+from miniflow.compiler.graph import Graph
+from miniflow.compiler.nodes import Call, Node, WithLoD
+from miniflow.core.device import to_host
 from miniflow.core.dtypes import Array
-from miniflow.core.errors import MiniflowError
+from miniflow.core.errors import MiniflowError, blamed
 from miniflow.core.program import Program
 from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import Variable
-from miniflow.jit.steps import Call, Storage
+from miniflow.jit.tensor import Storage
 from miniflow.runtime.frame import Frame
-from miniflow.runtime.memory import plan_memory
+from miniflow.runtime.memory import Workspace
 from miniflow.runtime.plan import Plan
 
 GUARD = 1024  # bytes on each side of a tensor
 POISONS = (0xFF, 0x40)  # bytes that make NaN and -1, or a plain float and a huge integer
 
 
-class Fault(Exception):
+class Fault(MiniflowError):
     """What is wrong with a kernel."""
 
 
@@ -35,43 +39,61 @@ def first(where: np.ndarray) -> list[int]:
     return np.argwhere(where)[0].tolist()
 
 
-class GuardedPlan(Plan):
+def unshare_memory(graph: Graph) -> Graph:
+    """A pass: each temporary gets new memory on each run, as a result does."""
+    for storage in (
+        storage for node in graph.nodes for storage in node.writes if storage.kind == "temporary"
+    ):
+        storage.kind = "result"
+    return graph
+
+
+def expose_plain_kernels(graph: Graph) -> Graph:
+    """A pass: they may write to their inputs, so that we can say where they did, and what they raise is a Fault."""
+
+    def exposed(call: Call) -> Node:
+        def run(*values: object) -> None:
+            try:
+                call.function(*values)
+            except Exception as error:
+                raise Fault(blamed(error, None)) from error
+
+        arguments = (
+            WithLoD(a.tensor, read_only=False) if isinstance(a, WithLoD) else a for a in call.arguments
+        )
+        return replace(call, function=run, arguments=tuple(arguments))
+
+    return graph.with_nodes(exposed(node) if isinstance(node, Call) else node for node in graph.nodes)
+
+
+class GuardedPlan:
     """Op by op, with every index tested, and with new memory for each tensor on each run."""
 
-    def __init__(self, program: Program, fetches: Mapping[str, Variable], device: Device, library: str):
-        self.labels = list(fetches)
+    def __init__(self, program: Program, fetches: Mapping[str, Variable], backend: Backend, library: str):
+        self.program, self.device, self.labels = program, backend.device, list(fetches)
         self.blocks: list[tuple[str | Storage, Array]] = []
         self.poison = POISONS[0]
-        super().__init__(program, [*fetches.values()], device, library, fuse=False, check_bounds=True)
+        options = pipeline.Options(
+            library, fuse=False, check_bounds=True, last=(expose_plain_kernels, unshare_memory)
+        )
+        graph = pipeline.compiled(program, [*fetches.values()], backend, options)
+        self.names: dict[object, str] = {
+            t.storage: label for t, label in zip(graph.results, fetches, strict=True)
+        }
+        self.plan = Plan(program, graph, backend, Workspace(self.device), self._new_result)
 
-    def _plan_memory(self, lifetimes: dict[Storage, tuple[int, int]]) -> None:
-        guarded = [storage for storage in lifetimes if storage.kind in ("temporary", "result")]
-        plan_memory({s: span for s, span in lifetimes.items() if s not in guarded}, self.frame, self.sizes)
-        for storage in guarded:
-            self.frame.slot(storage)
-            allocate = partial(self._allocate, self.frame, storage, self.frame.sizes(storage.dims))
-            self.sizes.stages[self.sizes.need(*storage.dims)].allocations.append(allocate)
+    def _new_result(self, frame: Frame, storage: Storage) -> Callable[[], None]:
+        sizes, dtype = frame.sizes(storage.dims), np.dtype(storage.dtype)
+        return lambda: frame.set_array(storage, self._guarded(storage, sizes(frame.words), dtype))
 
-    def _caller(self, call: Call) -> Callable[[], None]:
-        """Whatever a kernel raises is a Fault. Only the op's own checks may refuse an input."""
-        run = super()._caller(call)
-
-        def guarded() -> None:
-            try:
-                run()
-            except MiniflowError as error:
-                raise Fault(error) from error
-
-        return guarded
-
-    def _allocate(self, frame: Frame, storage: Storage, sizes: Callable[..., tuple[int, ...]]) -> None:
-        frame.set_array(storage, self._guarded(storage, sizes(frame.words), np.dtype(storage.dtype)))
+    def run(self, feed: Mapping[str, LoDTensor]) -> list[LoDTensor]:
+        return self.plan.run(self.program, feed, Scope())
 
     def _guarded(self, owner: str | Storage, shape: tuple[int, ...], dtype: np.dtype) -> Array:
-        block = self.frame.device.allocate(math.prod(shape) * dtype.itemsize + 2 * GUARD)
+        block = self.device.allocate(math.prod(shape) * dtype.itemsize + 2 * GUARD)
         block.fill(self.poison)
         self.blocks.append((owner, block))
-        return self.frame.device.view(block[GUARD:], shape, dtype)
+        return self.device.view(block[GUARD:], shape, dtype)
 
     def once(self, feed: Mapping[str, LoDTensor], poison: int = POISONS[0]) -> dict[str, LoDTensor]:
         """The fetches, on the host. A write to an input or to a guard is a Fault."""
@@ -79,13 +101,12 @@ class GuardedPlan(Plan):
         placed = {}
         for name, tensor in feed.items():
             placed[name] = LoDTensor.trusted(self._guarded(name, tensor.shape, tensor.dtype), tensor.lod)
-            placed[name].data[...] = self.frame.device.place(tensor.data)
-        results = self.run(placed, Scope())
-        labels: dict[object, str] = dict(zip(self.borrowed[len(self.feeds) :], self.labels, strict=True))
+            placed[name].data[...] = self.device.place(tensor.data)
+        results = self.run(placed)
         for owner, block in self.blocks:
             for side, guard in (("before", block[:GUARD]), ("after", block[-GUARD:])):
                 if (to_host(guard) != poison).any():
-                    name = owner if isinstance(owner, str) else labels.get(owner, "a temporary")
+                    name = owner if isinstance(owner, str) else self.names.get(owner, "a temporary")
                     raise Fault(f"the kernel wrote outside {name}, {side} its memory")
         for name, tensor in feed.items():
             unchanged(name, tensor, placed[name])

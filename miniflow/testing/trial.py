@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from miniflow import backends
+from miniflow.backends.backend import Backend
 from miniflow.backward import gradients
-from miniflow.core.device import CPU, Device
+from miniflow.compiler.declare import kernel_dtype
 from miniflow.core.dtypes import FLOATS
 from miniflow.core.grad import differentiable_inputs
 from miniflow.core.leaves import data
 from miniflow.core.op import Op
 from miniflow.core.program import Program
 from miniflow.core.registry import registry
-from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import grad_var_name
-from miniflow.runtime.declare import kernel_dtype
 from miniflow.testing.guarded import GuardedPlan
 from miniflow.testing.sampling import Case
 
@@ -34,8 +34,8 @@ def labelled(slots: Mapping[str, Any]) -> dict[str, Any]:
 class Trial:
     """Batch sizes are declared as -1, so the same plans run the sample's empty variants."""
 
-    def __init__(self, op: Op, case: Case, device: Device, library: str) -> None:
-        self.op, self.case, self.device, self.library = op, case, device, library
+    def __init__(self, op: Op, case: Case, backend: Backend, library: str) -> None:
+        self.op, self.case, self.backend, self.library = op, case, backend, library
         with Program(seed=0) as self.program:
             self.feeds = {
                 label: data(label, (-1, *t.shape[1:]) if case.is_batch(t) else t.shape, t.dtype, len(t.lod))
@@ -51,19 +51,19 @@ class Trial:
         self.targets = [slot for slot in op.outputs if self.outputs[slot].dtype in FLOATS]
         sources = [v for held in differentiable_inputs(operation).values() for v in held]
         self.wrt = [v.name for v in sources if v.dtype in FLOATS] if op.maker and self.targets else []
-        self.forward = GuardedPlan(self.program, self.outputs, device, library)
+        self.forward = GuardedPlan(self.program, self.outputs, backend, library)
 
     def exact(self) -> Trial | None:
         """The same sample for the CPU's plain float64 kernel, if there is one."""
         real = kernel_dtype(self.program.operations[-1]) in FLOATS
         if not real or "plain" not in registry.libraries((self.op.type, "cpu", "float64")):
             return None
-        return Trial(self.op, self.case.cast(self.op, "float64"), CPU, "plain")
+        return Trial(self.op, self.case.cast(self.op, "float64"), backends.find("cpu"), "plain")
 
     def values(self, case: Case) -> dict[str, LoDTensor]:
         """The outputs, unchecked."""
         self.forward.blocks.clear()
-        return dict(zip(self.outputs, self.forward.run(labelled(case.inputs), Scope()), strict=True))
+        return dict(zip(self.outputs, self.forward.run(labelled(case.inputs)), strict=True))
 
     @cached_property
     def backward(self) -> list[tuple[list[str], GuardedPlan]]:
@@ -78,7 +78,7 @@ class Trial:
             for wrt in [[label] for label in self.wrt] + [self.wrt] * (len(self.wrt) > 1):
                 found = gradients(targets, [self.feeds[label] for label in wrt], seeds)
                 fetches = self.outputs | dict(zip(map(grad_var_name, wrt), found, strict=True))
-                plans.append((wrt, GuardedPlan(self.program, fetches, self.device, self.library)))
+                plans.append((wrt, GuardedPlan(self.program, fetches, self.backend, self.library)))
         return plans
 
     @property

@@ -9,7 +9,7 @@ from support import ragged
 
 import miniflow as mf
 from miniflow import layers as L
-from miniflow.jit.cuda import layout, nvrtc
+from miniflow.backends.cuda import nvrtc, teams
 
 pytestmark = [pytest.mark.cuda_emulated, pytest.mark.usefixtures("emulated")]
 
@@ -41,8 +41,8 @@ def test_fault_in_a_reduction(plant):
 
 def test_fault_in_a_launch_size(monkeypatch):
     run_paddle_vectors("sequence_softmax")
-    right = layout._chunks
-    monkeypatch.setattr(layout, "_chunks", lambda *sizes: max(right(*sizes) - 1, 1))
+    right = teams._chunks
+    monkeypatch.setattr(teams, "_chunks", lambda *sizes: max(right(*sizes) - 1, 1))
     with pytest.raises(AssertionError, match="Not equal to tolerance"):
         run_paddle_vectors("sequence_softmax")
 

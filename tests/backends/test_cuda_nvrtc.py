@@ -13,10 +13,10 @@ import pytest
 from support import ranker
 
 import miniflow as mf
-from miniflow.core.device import find_device
-from miniflow.jit import cache
-from miniflow.jit.cuda import backend, emit, nvrtc
-from miniflow.runtime.plan import Plan
+from miniflow.backends import cache
+from miniflow.backends.cuda import backend, emit, nvrtc
+
+
 from miniflow.testing.references import known
 from miniflow.testing.sampling import Case
 from miniflow.testing.trial import Trial
@@ -63,12 +63,12 @@ def sources(emulated, monkeypatch):
 
 
 def plan(program, fetches, library="plain"):
-    Plan(program, fetches, find_device("cuda"), library, fuse=True, check_bounds=False)
+    mf.Executor("cuda", library=library).explain(program, fetches, "code")
 
 
 def plan_both_ways(op, case, library, sources):
     count = len(sources)
-    trial = Trial(op, case, find_device("cuda"), library)
+    trial = Trial(op, case, mf.backends.find("cuda"), library)
     del sources[count:]  # its own plan tests every index
     fetches = [*trial.outputs.values()]
     with trial.program:

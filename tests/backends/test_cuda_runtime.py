@@ -142,7 +142,7 @@ def test_launches_do_not_grow_with_the_batch(emulated):
 
 @pytest.mark.cuda_emulated
 def test_a_step_waits_once_and_only_for_ids(emulated, monkeypatch):
-    from miniflow.jit.cuda.backend import Status
+    from miniflow.backends.cuda.backend import Status
 
     waits, read = [], Status.read
     monkeypatch.setattr(Status, "read", lambda status: waits.append(read(status)))

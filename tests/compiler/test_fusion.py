@@ -11,7 +11,7 @@ import miniflow as mf
 from miniflow import jit
 from miniflow import layers as L
 from miniflow.jit import In, InOut, Out, Shared, lanes, row
-from miniflow.jit.launching import copy
+from miniflow.jit.standard import copy
 
 GRAPHS = int(os.environ.get("MINIFLOW_TEST_GRAPHS", 60 if os.environ.get("MINIFLOW_TEST_FULL") else 6))
 
@@ -175,11 +175,8 @@ def test_update_that_moves_one_parameter_into_another(reads_first, device):
         with mf.Program() as program:
             pour(mf.parameter("a", [2, 16], init=1), mf.parameter("b", [2, 16], init=10))
         executor = mf.Executor(device)
-        if reads_first:
-            executor.run(program)
-            assert_allclose(executor.scope["b"], 11)
-        else:
-            with pytest.raises(mf.MiniflowError, match="read it before writing it"):
-                executor.run(program)
+        executor.run(program)
+        assert_allclose(executor.scope["b"], 11 if reads_first else 10)
+        assert_allclose(executor.scope["a"], 0)
     finally:
         mf.registry.remove_op("pour")

@@ -120,7 +120,7 @@ def test_ranks_draw_their_own_dropout_masks():
 def job_state(directory):
     from threadpoolctl import threadpool_info
 
-    from miniflow.jit.cpu import pool
+    from miniflow.backends.cpu import pool
 
     rank, rng = distributed.rank(), np.random.default_rng(0)
     optimizer = distributed.data_parallel(mf.optimizer.Adam(0.01))

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from miniflow.jit import cache
+from miniflow.backends import cache
 
 HERE = Path(__file__).parent
 HEADER = (HERE / "device.h").read_text()

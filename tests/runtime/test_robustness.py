@@ -15,7 +15,7 @@ from support import ranker, ranker_batch, run_python, value_and_grads
 
 import miniflow as mf
 from miniflow import layers as L
-from miniflow.jit import cache
+from miniflow.backends import cache
 
 TRAIN = """
 import hashlib, numpy as np, miniflow as mf, support
@@ -67,16 +67,6 @@ def test_fork_while_another_thread_trains():
         stop.set()
     """
     assert run_python(code) == "00000"
-
-
-def test_beside_a_users_parallel_numba():
-    parallel = """
-import numba
-total = numba.njit(parallel=True)(lambda x: (x * 2).sum())
-before, first, after = total(np.ones(9999)), train(), total(np.ones(9999))
-print(before == after == 19998, first == train())
-"""
-    assert run_python(TRAIN + parallel) == "True True"
 
 
 def test_threads_share_an_executor():
@@ -145,10 +135,10 @@ def test_cache_that_cannot_be_written(tmp_path, monkeypatch):
     assert cache.fetch("key", lambda: b"code") == b"code"
 
 
-def test_processes_fill_the_cache_together_and_then_need_no_numba(tmp_path):
+def test_processes_fill_the_cache_together_and_then_compile_nothing(tmp_path):
     code = """
         import sys, miniflow as mf
-        print(float(mf.evaluate(mf.layers.mean, [1.0, 2.0])), "numba" in sys.modules)
+        print(float(mf.evaluate(mf.layers.mean, [1.0, 2.0])), "miniflow.backends.cpu.emit" in sys.modules)
     """
     with ThreadPoolExecutor(3) as threads:
         printed = list(threads.map(lambda _: run_python(code, MINIFLOW_CACHE_DIR=str(tmp_path)), range(3)))
@@ -160,7 +150,7 @@ def test_new_lengths_compile_nothing(monkeypatch):
     program, loss = ranker()
     executor, rng = mf.Executor(), np.random.default_rng(0)
     executor.run(program, ranker_batch(rng, 5), [loss])
-    monkeypatch.setattr("miniflow.jit.cpu.native.load", lambda *_: pytest.fail("compiled again"))
+    monkeypatch.setattr("miniflow.backends.cpu.machine_code.load", lambda *_: pytest.fail("compiled again"))
     for size, longest in ((1, 1), (300, 4), (2, 50_000)):
         assert np.isfinite(float(executor.run(program, ranker_batch(rng, size, longest), [loss])[0]))
 

@@ -1,0 +1,46 @@
+"""What a device's back end provides."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from miniflow.compiler.graph import Pass
+from miniflow.compiler.nodes import Group, Task, Wave
+from miniflow.compiler.schedule import Schedule
+from miniflow.core.device import Device
+from miniflow.jit.tree import Routine
+
+# A frame's first words: the code of a failed `require` and its two values, then where a tape stopped.
+FAILURE, RESUME, HEADER = 0, 3, 4
+
+
+class Frame(Protocol):
+    """One block of int64 words, which holds every size, address and number that a plan's tasks take."""
+
+    @property
+    def memory(self) -> memoryview: ...
+
+    def slots(self, task: Task) -> Sequence[int]:
+        """The words that hold a task's chunks, its work, and then each of its sources."""
+        ...
+
+
+class Backend:
+    device: Device  # where its arrays live
+    passes: Sequence[Pass] = ()  # its own, which get the groups just before they are lowered
+    schedule: Callable[[Group], Schedule]
+
+    def source(self, routine: Routine) -> str:
+        """The code that it generates for a routine."""
+        raise NotImplementedError
+
+    def for_plan(self) -> "Backend":
+        """A back end for one plan's tapes, if these share anything."""
+        return self
+
+    def tape(self, waves: Sequence[Wave], frame: Frame) -> Callable[[], object]:
+        """A function that runs these waves in turn, up to the first failure, which it leaves in the frame."""
+        raise NotImplementedError
+
+    def wait(self) -> list[Callable[[], object]]:
+        """What must be called before the frame shows the failures of the tapes made so far."""
+        return []

@@ -1,0 +1,1 @@
+"""The CPU back end: explicit SIMD, compiled by LLVM, on a pool of threads."""

@@ -1,0 +1,120 @@
+"""Machine code for routines: compiled once, kept on disk, and unloaded once no plan has used it for a while."""
+
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+from weakref import WeakValueDictionary
+
+from miniflow.backends import cache
+from miniflow.backends.cpu import product
+from miniflow.backends.cpu.intrinsics import FRAME, FRAME_ADDRESS
+from miniflow.backends.cpu.target import Target, target
+from miniflow.jit import printer, tree
+from miniflow.jit.tree import Routine
+
+RECENT = 256  # routines that stay loaded without a plan
+
+
+class Code:
+    """A function in memory, for as long as this object lives."""
+
+    def __init__(self, library: Any, needs: Iterable["Code"]) -> None:
+        self.address: int = library["entry"]
+        self._keeps_alive = library, list(needs), _linker()
+
+
+_loaded: WeakValueDictionary[str, Code] = WeakValueDictionary()
+_recent: deque[Code] = deque(maxlen=RECENT)
+_numbers = itertools.count()
+
+
+def _machine(cpu: Target) -> Any:
+    import llvmlite.binding as llvm
+
+    options = {"opt": 2, "reloc": "pic", "codemodel": "small"}
+    return llvm.Target.from_triple(cpu.triple).create_target_machine(cpu.cpu, cpu.features, **options)
+
+
+@functools.cache
+def _linker() -> Any:
+    import llvmlite.binding as llvm
+
+    linker = llvm.create_lljit_compiler(_machine(target()))
+    linker.close = lambda: None  # a worker may still be running its code at exit
+    return linker
+
+
+@functools.cache
+def _toolchain() -> str:
+    """All that machine code depends on, besides its routine."""
+    import llvmlite
+
+    folders = Path(__file__).parent, Path(tree.__file__).parent
+    sources = [path.read_text("utf-8") for folder in folders for path in sorted(folder.glob("*.py"))]
+    return cache.key(repr(target()), llvmlite.__version__, *sources)
+
+
+def source(routine: Routine) -> str:
+    from miniflow.backends.cpu.emit import module_of
+
+    printer.verify(routine, [FRAME, FRAME_ADDRESS])
+    return module_of(routine)
+
+
+def compile_for(cpu: Target, routine: Routine, assembly: bool = False) -> Any:
+    """An object file, or its assembly."""
+    import llvmlite.binding as llvm
+
+    machine, module = _machine(cpu), llvm.parse_assembly(source(routine), llvm.create_context())
+    module.triple, module.data_layout = cpu.triple, str(machine.target_data)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False  # lanes say where
+    builder = llvm.create_pass_builder(machine, tuning)
+    builder.getModulePassManager().run(module, builder)
+    return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+
+
+def _load(key: str, routine: Callable[[], Routine], needs: dict[str, Code]) -> Code:
+    import llvmlite.binding as llvm
+
+    builder = llvm.JITLibraryBuilder().add_object_img(
+        cache.fetch(key, lambda: compile_for(target(), routine()))
+    )
+    for name, code in needs.items():
+        builder.import_symbol(name, code.address)
+    library = builder.add_current_process().export_symbol("entry").link(_linker(), str(next(_numbers)))
+    return Code(library, needs.values())
+
+
+def _load_all(wanted: dict[str, tuple[Callable[[], Routine], dict[str, Code]]]) -> dict[str, Code]:
+    with cache.compiling:
+        _linker()
+        found = {key: code for key in wanted if (code := _loaded.get(key))}
+        if missing := [key for key in wanted if key not in found]:
+            # LLVM compiles one module at a time, but meanwhile Python can write the next.
+            codes = cache.in_background([functools.partial(_load, key, *wanted[key]) for key in missing], 2)
+            found.update(zip(missing, codes, strict=True))
+            _loaded.update(found)
+            _recent.extend(codes)
+        return found
+
+
+@functools.cache
+def load_own(build: Callable[..., Routine], *arguments: object) -> Code:
+    """One of the back end's own routines, which is built only if the cache lacks it."""
+    key = cache.key(_toolchain(), build.__name__, *(getattr(a, "__name__", str(a)) for a in arguments))
+    return _load_all({key: (functools.partial(build, *arguments), {})})[key]
+
+
+def load(routines: Iterable[Routine]) -> dict[Routine, Code]:
+    keys, wanted = {}, {}
+    for routine in dict.fromkeys(routines):
+        keys[routine] = key = cache.key(_toolchain(), printer.show("entry", routine))
+        dtypes = {s.out.buffer.dtype for s in tree.walk(routine.block) if isinstance(s, tree.Dot)}
+        needs = {f"dot_{dtype}": load_own(product.routine, dtype, target().tile_bytes) for dtype in dtypes}
+        wanted[key] = (lambda routine=routine: routine), needs
+    codes = _load_all(wanted)  # type: ignore[arg-type]
+    return {routine: codes[key] for routine, key in keys.items()}

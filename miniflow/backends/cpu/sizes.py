@@ -1,0 +1,88 @@
+"""Size functions as native routines, so that binding new lengths takes no Python.
+
+A routine that meets a `raise`, or any other failure, only reports it. Python then calls the function itself.
+"""
+
+import ast
+import inspect
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+from miniflow.backends.cpu.intrinsics import FRAME
+from miniflow.core import lod
+from miniflow.core.dims import Check
+from miniflow.core.errors import CompileError
+from miniflow.jit.body import NumberType, ViewType, simplified, translate
+from miniflow.jit.builder import Builder, Region
+from miniflow.jit.function import Function
+from miniflow.jit.inlining import inline
+from miniflow.jit.language import Shared, lanes
+from miniflow.jit.statements import Translator
+from miniflow.jit.tree import INT, ZERO, Buffer, Expr, Routine, cast
+
+OFFSETS = (
+    "offsets"  # in the place of a dtype: an int64 array, for which the routine gets its number of sequences
+)
+
+
+class _SizeTranslator(Translator):
+    def statement(self, node: ast.stmt) -> None:
+        if isinstance(node, ast.Raise):
+            self.b.require(False, "")
+        else:
+            super().statement(node)
+
+
+def _longest(offsets: Shared) -> int:
+    most = 0
+    for i in lanes(len(offsets) - 1):
+        most = max(most, offsets[i + 1] - offsets[i])
+    return most
+
+
+def equal_offsets(first: Any, second: Any) -> None:
+    differences = abs(len(first) - len(second))
+    for i in lanes(min(len(first), len(second))):
+        differences += first[i] != second[i]
+    if differences:
+        raise ValueError
+
+
+def routine_of(function: Callable[..., object], dtypes: tuple[str | None, ...]) -> Routine | None:
+    """None unless it is miniflow's own, and in the kernel language. A dtype stands for an array, and None for a size.
+
+    The routine takes each size, or each array and its length; then its failure's code, and the slot of its result.
+    """
+    is_check = isinstance(function, Check)
+    function = function.condition if isinstance(function, Check) else function
+    if (
+        not (inspect.isfunction(function) and function.__module__.startswith("miniflow."))
+        or function.__closure__
+    ):
+        return None
+    return _translated(_longest if function is lod.longest else function, dtypes, is_check)
+
+
+@lru_cache(maxsize=256)
+def _translated(
+    function: Callable[..., object], dtypes: tuple[str | None, ...], is_check: bool
+) -> Routine | None:
+    stored = [INT if dtype == OFFSETS else dtype for dtype in dtypes]
+    types = [ViewType(Shared, dtype, None, one_row=True) if dtype else NumberType(INT) for dtype in stored]
+    try:
+        body = simplified(translate(Function(function, "helper"), types, translator=_SizeTranslator))
+    except (CompileError, ValueError):  # the second for `*sizes`
+        return None
+    b, parameters, arguments = Builder(), list[Expr | Buffer](), list[Region | Expr]()
+    for dtype, given in zip(stored, dtypes, strict=True):
+        size = b.var(INT)
+        parameters += [buffer := Buffer(b.name("p"), dtype), size] if dtype else [size]
+        arguments.append(Region(buffer, ZERO, None, size + (given == OFFSETS)) if dtype else size)
+    code, slot = b.var(INT), b.var(INT)
+    results = inline(b, body, arguments, failure_code=lambda _: code)
+    if not is_check:
+        if len(results) != 1 or not results[0] or results[0].dtype not in (INT, "bool"):
+            return None
+        b.store(Region(FRAME, ZERO, None, ZERO), slot, cast(results[0], INT))
+    return Routine([*parameters, code, slot], b.locals, b.block)

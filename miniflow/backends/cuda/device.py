@@ -1,0 +1,160 @@
+"""An NVIDIA GPU as a device, through CuPy."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from miniflow.core.device import Device, F
+from miniflow.core.dtypes import Array
+from miniflow.core.errors import DeviceError, MiniflowError, OutOfMemoryError
+
+_SHORT_OF_MEMORY = "use smaller batches, or free other arrays and executors on this GPU"
+
+
+def find_gpu(number: int) -> Gpu:
+    try:
+        import cupy
+    except ImportError as error:
+        raise DeviceError(
+            "CUDA needs CuPy: install miniflow's extra `cuda12` or `cuda13` to match the driver, "
+            f"as in `pip install '.[cuda12]'` ({error})"
+        ) from error
+    try:
+        count = cupy.cuda.runtime.getDeviceCount()
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise DeviceError(
+            f"no GPU can be used ({error}); check that `nvidia-smi` lists one, and that its driver "
+            "supports this CuPy's CUDA version, or use the device 'cpu'"
+        ) from error
+    if number >= count:
+        raise DeviceError(
+            f"there is no device 'cuda:{number}': this process sees {count}, numbered from 0; "
+            "check CUDA_VISIBLE_DEVICES"
+        )
+    return _gpu(cupy, number)
+
+
+@functools.cache
+def _gpu(cupy: Any, number: int) -> Gpu:
+    return Gpu(cupy, number)
+
+
+class Gpu(Device):
+    """Work goes to the calling thread's current CuPy stream."""
+
+    kind = "cuda"
+
+    def __init__(self, cupy: Any, number: int) -> None:
+        self.xp, self.number, self.name = cupy, number, f"cuda:{number}"
+        self.runtime = cupy.cuda.runtime
+        self._last_stream: Any = None
+
+    @property
+    def stream(self) -> Any:
+        return self.xp.cuda.get_current_stream()
+
+    def entering(self, function: F) -> F:
+        runtime, driver = self.runtime, self.xp.cuda.driver
+
+        def entered(*arguments: Any) -> Any:
+            outer = runtime.getDevice()
+            had_context = outer != self.number and driver.ctxGetCurrent()
+            try:
+                runtime.setDevice(self.number)  # which also gives a new thread the context that launches need
+                self._follow_stream()
+                return function(*arguments)
+            except MiniflowError:
+                raise
+            except (MemoryError, runtime.CUDARuntimeError, driver.CUDADriverError) as error:
+                if isinstance(error, MemoryError) or getattr(error, "status", None) == 2:  # in both APIs
+                    raise OutOfMemoryError(f"{self.name}: {error}; {_SHORT_OF_MEMORY}") from error
+                raise DeviceError(f"{self.name} failed: {error}") from error
+            finally:
+                # A thread starts on GPU 0, and since CUDA 12 going back to it would make a context there.
+                if had_context:
+                    runtime.setDevice(outer)
+
+        return entered  # type: ignore[return-value]
+
+    def synchronize(self) -> None:
+        if self._last_stream is not None:
+            self.entering(self._last_stream.synchronize)()
+
+    def _follow_stream(self) -> None:
+        """A run may return before its kernels end, so one on another stream must queue behind them."""
+        stream, last = self.stream, self._last_stream
+        if last is not None and last.ptr != stream.ptr:
+            stream.wait_event(last.record())
+        self._last_stream = stream
+
+    def allocate(self, size: int) -> Array:
+        return self.xp.empty(size, np.uint8)
+
+    def view(self, block: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        return self.xp.ndarray(shape, dtype, block.data)
+
+    def address(self, array: Array) -> int:
+        return array.data.ptr
+
+    def holds(self, array: Array) -> bool:
+        """Kernels take every tensor to start on a 16-byte boundary."""
+        if not (isinstance(array, self.xp.ndarray) and array.flags.c_contiguous):
+            return False
+        pointer = array.data
+        return pointer.device_id == self.number and not pointer.ptr % 16
+
+    def place(self, array: Array) -> Array:
+        return array if self.holds(array) else self.copy(array)
+
+    def copy(self, array: Array) -> Array:
+        if isinstance(array, np.ndarray):
+            return self.xp.array(array, order="C", blocking=True)
+        return self.xp.array(array, order="C")
+
+    def uploader(self) -> Callable[[Array], Array]:
+        return Uploader(self)
+
+
+class Pinned:
+    """Page-locked host memory, which a GPU can copy from or to while the host goes on."""
+
+    def __init__(self, gpu: Gpu, size: int) -> None:
+        memory = gpu.xp.cuda.alloc_pinned_memory(size)
+        self.address, self.bytes = memory.ptr, np.frombuffer(memory, np.uint8, size)
+        self.copied = gpu.xp.cuda.Event(disable_timing=True)  # to be recorded after each copy
+        weakref.finalize(self, _release, self.copied, memory, gpu.runtime.CUDARuntimeError).atexit = False
+
+
+def _release(copied: Any, memory: Any, fault: type[Exception]) -> None:
+    """Keeps `memory` out of CuPy's pool until the GPU has done with it."""
+    with contextlib.suppress(fault):  # it stays on the device, for the next call to report
+        copied.synchronize()
+
+
+class Uploader:
+    """Sends one input to the GPU on every run, without waiting for the copy."""
+
+    def __init__(self, gpu: Gpu) -> None:
+        self.gpu = gpu
+        self.capacity = -1
+
+    def __call__(self, array: Array) -> Array:
+        gpu, size = self.gpu, array.nbytes
+        if not isinstance(array, np.ndarray):
+            return gpu.place(array)
+        if not size <= self.capacity <= max(8 * size, 2**20):
+            self.capacity, capacity = -1, size + size // 4 + 512
+            self.pinned, self.block = Pinned(gpu, capacity), gpu.allocate(capacity)
+            self.capacity = capacity
+        pinned, stream = self.pinned, gpu.stream
+        pinned.copied.synchronize()
+        np.ndarray(array.shape, array.dtype, pinned.bytes)[...] = array
+        self.block.data.copy_from_host_async(pinned.address, size, stream)
+        pinned.copied.record(stream)
+        return gpu.view(self.block, array.shape, array.dtype)

@@ -1,0 +1,278 @@
+"""CUDA C++ for a routine. Every thread of a team runs the uniform code, and they share out `lanes` loops."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import groupby
+
+from miniflow.backends.cuda.schedule import TeamRoutine
+from miniflow.backends.cuda.teams import FAN, MAX_TEAM, teams_in_block
+from miniflow.backends.cuda.usage import Access, accesses, assigned, can_fail, origins, padded
+from miniflow.backends.cuda.values import REDUCERS, TYPES, text
+from miniflow.jit import tree
+from miniflow.jit.tree import Buffer, Expr, walk
+
+MAX_UNROLL = 4  # vectors of a thread in a loop of constant length
+
+Touches = set[tuple[Buffer, bool]]  # buffers, and whether they are written
+
+
+def source(routine: TeamRoutine) -> str:
+    """The functions `body` and, if there is one, `finish`. They need the prelude."""
+    blocks = {"body": routine.block, "finish": routine.finish}
+    return "\n".join(Emitter(routine).function(name, block) for name, block in blocks.items() if block)
+
+
+class Emitter:
+    def __init__(self, routine: TeamRoutine) -> None:
+        self.routine, self.team = routine, routine.team.constant
+        self.lines: list[str] = []
+        self.depth = 0
+        self.unordered: Touches = set()  # since the team's last barrier
+        self.loop: tree.Lanes | None = None  # the one being emitted
+        self.vectors: frozenset[str] | None = None  # its arrays, if threads take several iterations at once
+
+    def line(self, line: str) -> None:
+        self.lines.append("    " * self.depth + line)
+
+    @contextmanager
+    def braces(self, head: str = "") -> Iterator[None]:
+        self.line(f"{head} {{".lstrip())
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self.line("}")
+
+    def text(self, expr: Expr) -> str:
+        return text(expr, self.vectors)
+
+    def function(self, name: str, block: tree.Block) -> str:
+        written = {buffer for buffer, writes in tree.accesses(block) if writes}
+        parameters = ["i64* status", "i64 chunks", "i64 stride"]
+        for parameter in self.routine.parameters:
+            type = TYPES[parameter.dtype]
+            if isinstance(parameter, Expr):
+                parameters.append(f"{type} {parameter.value}")
+            elif parameter in written:  # with __restrict__, its accesses could move across barriers
+                parameters.append(f"{type}* {parameter.name}")
+            else:
+                parameters.append(f"const {type}* __restrict__ {parameter.name}")
+        with self.braces(
+            f'extern "C" __global__ void __launch_bounds__({MAX_TEAM}) {name}({", ".join(parameters)})'
+        ):
+            self.line(
+                f"const int V = {self.routine.vector}, team = {self.team or 'blockDim.x'}, lane = threadIdx.x;"
+            )
+            self.line("const i64 chunk = (i64)blockIdx.x * blockDim.y + threadIdx.y;")
+            if name == "body":
+                self.line("if (chunk >= chunks) return;")
+                for local in self.routine.locals:
+                    self.declare_local(local)
+            else:
+                self.line(f"if (chunk / {FAN} * {FAN} * stride >= chunks) return;")
+            # The status may change while a kernel that can fail is starting, and a team must act as one.
+            self.line("if (anyone(team, *status)) return;" if can_fail(block) else "if (*status) return;")
+            self.declare(var for var in assigned(block).values() if not var.varying)
+            self.declare({s.var: 0 for s in walk(block) if isinstance(s, tree.Reduce)}, "_part")
+            self.block(block)
+        return "\n".join(self.lines) + "\n"
+
+    def declare(self, variables: Iterable[Expr], shape: str = "") -> None:
+        for dtype, alike in groupby(sorted(variables, key=lambda var: var.dtype), lambda var: var.dtype):
+            self.line(f"{TYPES[dtype]} {', '.join(f'{var.value}{shape}{{}}' for var in alike)};")
+
+    def vectors_each(self, count: int) -> int:
+        """How many vectors of `count` elements fall to each thread."""
+        return -(-count // (self.team * self.routine.vector))
+
+    def declare_local(self, local: Buffer) -> None:
+        type, name, home = TYPES[local.dtype], local.name, self.routine.homes[local]
+        if isinstance(home, Buffer):
+            self.line(f"{type}* {name} = ({type}*){home.name} + chunk * {padded(local)};")
+        elif home == "shared":
+            self.line(
+                f"__shared__ __align__(16) {type} all_{name}[{teams_in_block(self.team) * padded(local)}];"
+            )
+            self.line(f"{type}* {name} = all_{name} + threadIdx.y * {padded(local)};")
+        else:
+            self.line(
+                f"{type} {name}[{1 if home == 'copy' else f'{self.vectors_each(local.size or 0)} * V'}]{{}};"
+            )
+
+    def in_registers(self, buffer: Buffer) -> bool:
+        return self.routine.homes.get(buffer) in ("copy", "spread")
+
+    def touches(self, block: tree.Block) -> Touches:
+        return {(buffer, writes) for buffer, writes in tree.accesses(block) if not self.in_registers(buffer)}
+
+    def order(self, statement: tree.Statement) -> None:
+        """Put a barrier before a statement that could meet another lane's earlier access."""
+        touches = self.touches([statement])
+        if any(
+            (b, True) in self.unordered or (writes and (b, False) in self.unordered) for b, writes in touches
+        ):
+            self.line("barrier(team);")
+            self.unordered = set()
+        self.unordered = self.unordered | touches
+
+    def block(self, statements: tree.Block, singly: bool = False) -> None:
+        """`singly` is set inside EACH, where statements see a single iteration."""
+        for each, run in groupby(statements, lambda s: not singly and self.needs_each(s)):
+            if each:
+                with self.braces("EACH"):
+                    self.block(list(run), True)
+            else:
+                for statement in run:
+                    self.statement(statement, singly)
+
+    def needs_each(self, statement: tree.Statement) -> bool:
+        if self.vectors is None:
+            return False
+        match statement:
+            case tree.Load() | tree.Store():
+                return statement.index.varying and (
+                    statement.index.op != "ramp" or self.in_registers(statement.buffer)
+                )
+            case tree.Assign(var):
+                return var.varying
+            case tree.If(condition):
+                return condition.varying
+        return isinstance(statement, tree.Require | tree.Reduce)
+
+    def statement(self, statement: tree.Statement, singly: bool) -> None:
+        if not self.loop and isinstance(statement, Access | tree.Lanes | tree.Dot):
+            self.order(statement)
+        match statement:
+            case tree.Assign(var, value):
+                self.line(f"{self.text(var)} = {self.text(value)};")
+            case tree.Load() | tree.Store():
+                self.access(statement, singly)
+            case tree.Lanes():
+                self.lanes(statement)
+            case tree.Reduce(var, op, value):
+                part = f"{var.value}_part"
+                self.line(f"{part} = {REDUCERS[op]}<{TYPES[var.dtype]}>({part}, {self.text(value)});")
+            case tree.Dot(a, b, out):
+                sizes = map(self.text, tree.expressions_in(statement)[-4:])
+                self.line(f"dot(team, {', '.join([*map(self.tile, (a, b, out)), *sizes])});")
+            case tree.Require(condition, _, values, code) if code:
+                leave = f"failed = true; goto after_{self.loop.var.value};" if self.loop else "return;"
+                report = ", ".join(map(self.text, (code, *values)))
+                self.line(f"if (!{self.text(condition)}) {{ fail(status, {report}); {leave} }}")
+            case tree.If() | tree.For() | tree.While():  # a Prefetch is of no use here
+                self.control(statement, singly)
+
+    def tile(self, tile: tree.Tile) -> str:
+        steps = [self.text(tile.stride), "1"][:: -1 if tile.transposed else 1]
+        return f"{tile.buffer.name} + {self.text(tile.index)}, {', '.join(steps)}"
+
+    def access(self, access: Access, singly: bool) -> None:
+        name, type, home = (
+            access.buffer.name,
+            TYPES[access.buffer.dtype],
+            self.routine.homes.get(access.buffer),
+        )
+        if self.vectors is not None and access.index.varying and not singly:
+            first = self.text(access.index.args[0])
+            if isinstance(access, tree.Load):
+                self.line(f"load({access.var.value}, {name}, {first}, lo, hi);")
+            else:
+                fill = f"Pack<{type}, V> pack{{}}; EACH pack.at[k] = {self.text(access.value)};"
+                self.line(f"{{ {fill} store({name}, {first}, pack, lo, hi); }}")
+            return
+        index = "0" if home == "copy" else self.text(access.index)
+        if home == "spread":
+            index = "nth" if self.vectors is None else "nth * V + k"
+        if isinstance(access, tree.Load):
+            self.line(f"{self.text(access.var)} = {name}[{index}];")
+        else:
+            one_lane = "" if self.loop or home == "copy" else "if (!lane) "
+            self.line(f"{one_lane}{name}[{index}] = {self.text(access.value)};")
+
+    def control(self, statement: tree.If | tree.For | tree.While, singly: bool) -> None:
+        before = self.unordered
+        after = before | self.touches([statement])
+        if isinstance(statement, tree.If):
+            heads = f"if ({self.text(statement.condition)})", "else"
+            for head, block in zip(heads, (statement.then, statement.otherwise), strict=True):
+                if block or head != "else":
+                    self.unordered = before
+                    with self.braces(head):
+                        self.block(block, singly)
+        elif isinstance(statement, tree.For):
+            self.unordered = after  # an iteration follows the one before it
+            var, step = statement.var.value, statement.step
+            start, stop = self.text(statement.start), self.text(statement.stop)
+            with self.braces(
+                f"for ({var} = {start}; {var} {'<' if step > 0 else '>'} {stop}; {var} += {step})"
+            ):
+                self.block(statement.body, singly)
+        else:
+            self.unordered = after
+            with self.braces("while (true)"):
+                self.block(statement.head, singly)
+                self.line(f"if (!{self.text(statement.condition)}) break;")
+                self.block(statement.body, singly)
+        self.unordered = after
+
+    def lanes(self, loop: tree.Lanes) -> None:
+        own = [var for var in assigned(loop.body).values() if var.varying]
+        for var, op in loop.reductions.items():
+            self.line(f"{var.value}_part = {self.text(tree.identity(op, var.dtype))};")
+        if fails := can_fail(loop.body):
+            self.line("{ bool failed = false;")
+        with self.each_vector(loop):
+            self.loop = loop
+            self.vectors = (
+                frozenset(var.value for var in own) if self.routine.vector > 1 and not loop.serial else None
+            )
+            self.declare(own, "" if self.vectors is None else "[V]")
+            self.block(loop.body)
+            self.loop = self.vectors = None
+        if fails:
+            self.line(f"after_{loop.var.value}: if (anyone(team, failed)) return; }}")
+        for var, op in loop.reductions.items():
+            reducer = f"{REDUCERS[op]}<{TYPES[var.dtype]}>"
+            combined = f"combined<{TYPES[var.dtype]}, {reducer}>(team, {var.value}_part)"
+            self.line(f"{var.value} = {reducer}({var.value}, {combined});")
+
+    @contextmanager
+    def each_vector(self, loop: tree.Lanes) -> Iterator[None]:
+        """The loop over one thread's vectors. It sets the loop's variable, `lo` and `hi`."""
+        var, start, stop, vector = (
+            loop.var.value,
+            self.text(loop.start),
+            self.text(loop.stop),
+            self.routine.vector,
+        )
+        if loop.serial:
+            with self.braces(f"if (!lane) for ({var} = {start}; {var} < {stop}; ++{var})"):
+                yield
+            return
+        count = (loop.stop - loop.start).constant
+        spread = [
+            a.buffer.size or 0 for a in accesses(loop.body) if self.routine.homes.get(a.buffer) == "spread"
+        ]
+        low, high = "0", "V" if count is not None and not count % vector else f"least<i64>({stop} - {var}, V)"
+        limits = "const int lo = {}, hi = {};" if vector > 1 else ""
+        if spread or (self.team and count is not None and self.vectors_each(count) <= MAX_UNROLL):
+            self.line("#pragma unroll")
+            each = self.vectors_each(min(spread) if count is None else count)
+            with self.braces(f"for (int nth = 0; nth < {each}; ++nth)"):
+                self.line(f"{var} = {start} + (nth * team + lane) * V;")
+                if count != each * self.team * vector:
+                    self.line(f"if ({var} >= {stop}) continue;")
+                self.line(limits.format(low, high))
+                yield
+            return
+        first = start
+        if vector > 1 and (origin := next(iter(origins(loop).values()), None)):
+            # Begin a little early, so that vectors are aligned wherever the row or sequence starts.
+            first = f"{start} - ({self.text(origin + loop.start)} & (V - 1))"
+            low, high = f"most<i64>({start} - {var}, 0)", f"least<i64>({stop} - {var}, V)"
+        with self.braces(
+            f"if ({start} < {stop}) for ({var} = {first} + lane * V; {var} < {stop}; {var} += team * V)"
+        ):
+            self.line(limits.format(low, high))
+            yield

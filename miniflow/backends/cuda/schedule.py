@@ -1,0 +1,123 @@
+"""How a group's work is spread over a GPU: each chunk is a few items, run by one team of threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from miniflow.backends.cuda.sums import TeamSums
+from miniflow.backends.cuda.teams import WARP, teams_of
+from miniflow.backends.cuda.usage import Home, homes_of, padded
+from miniflow.compiler.graph import Graph
+from miniflow.compiler.nodes import Group, Task
+from miniflow.compiler.schedule import Item, Schedule, count_below
+from miniflow.core.dims import ONE, Dim, as_dim
+from miniflow.jit import tree
+from miniflow.jit.builder import Region
+from miniflow.jit.language import SeqSum
+from miniflow.jit.standard import ROW_BITS
+from miniflow.jit.tree import CHUNK, INT, Buffer, Expr, apply, cast, select, walk
+
+PLAIN_TERMS = 8192  # that a `lanes` loop adds without compensation
+
+
+@dataclass(eq=False)
+class TeamRoutine(tree.Routine):
+    finish: tree.Block  # a second kernel, which joins the chunks' sums
+    team: Expr  # a constant, or the parameter that holds the size
+    vector: int
+    homes: dict[Buffer, Home | Buffer]  # for each local; a buffer has a row for each chunk
+    slices: int  # how many teams in each FAN the finish needs, however few chunks there are
+    guards: list[tuple[Expr, bool]]  # if any: there is work only when one of these has this truth
+
+
+class TeamSchedule(Schedule):
+    sums: TeamSums
+
+    def __init__(self, group: Group) -> None:
+        super().__init__(group)
+        self.teams = teams_of(group)
+        self.chunks = self.teams.chunks
+        self.sums = TeamSums(self.symbols, group, self.chunks)
+
+    def scratch(self, size: Dim, dtype: str) -> Region:
+        return self.symbols.temporary([self.chunks, size], dtype).row(CHUNK)
+
+    def tasks(self) -> list[Task]:
+        b, symbols, team = self.b, self.symbols, self.teams.team.size
+        with b.into([]) as finish:
+            self.sums.finish()
+        b.split_long_sums(b.block, PLAIN_TERMS)
+        if not any(isinstance(statement, tree.Lanes | tree.Dot) for statement in walk(b.block)):
+            team = 1
+        elif team is None and any(local.size != 1 for local in b.locals):
+            team = WARP  # their place depends on it
+        homes: dict[Buffer, Home | Buffer] = {}
+        for local, home in homes_of(b.block, b.locals, team or 1).items():
+            homes[local] = home or symbols.temporary([self.chunks, padded(local)], local.dtype).buffer
+        conditions = [launch.when for launch in self.group.launches if launch.when]
+        always = len(conditions) < len(self.group.launches)
+        guards = [] if always else [(symbols.size(dim), truth) for dim, truth in dict.fromkeys(conditions)]
+        size = cast(team, INT) if team else symbols.size(self.teams.team)
+        parts = [*symbols.parameters.values()], b.locals, b.block, finish
+        return [self.task(TeamRoutine(*parts, size, self.teams.vector, homes, self.sums.slices, guards), ONE)]
+
+    def share(self, total: Expr) -> list[Expr]:
+        step = cast(1, INT) if self.teams.step is as_dim(1) else self.symbols.size(self.teams.step)
+        first = self.b.let(CHUNK * step)
+        return [first, self.b.let(apply("min", first + step, total))]
+
+    def blocks(self, emit: Callable[[Item], None]) -> None:
+        first, last = self.share(self.symbols.size(self.group.rows))
+        with self.b.when(apply("lt", first, last)):
+            emit(Item(first, last))
+
+    def sequences(self, emit: Callable[[Item], None]) -> None:
+        b, rows = self.b, self.group.rows
+        offsets, count = self.symbols.offsets(rows), self.symbols.size(rows.parent)
+        if self.group.launches[0].kind == "sequence":
+            with b.loop(*self.share(count)) as sequence:
+                emit(Item(b.load(offsets, sequence), b.load(offsets, sequence + 1), sequence, whole=True))
+            return
+        # Chunks share out a line on which each sequence takes one place, followed by one for each row.
+        low, high = self.share(self.symbols.size(rows) + count)
+        next = b.variable(apply("max", self.symbols.call(count_below, offsets, count, low + 1, 1) - 1, 0))
+        self.sums.continues(select(apply("lt", b.load(offsets, next) + next, low), next, -1))
+        with b.repeat(lambda: apply("lt", b.load(offsets, next) + next, high)):
+            sequence = b.let(next)
+            b.assign(next, next + 1)
+            start = b.let(apply("max", b.load(offsets, sequence), low - next))
+            emit(Item(start, b.let(apply("min", b.load(offsets, next), high - next)), sequence))
+
+    def ids(self, emit: Callable[[Item], None]) -> None:
+        b, keys = self.b, self.keys
+        first, last = self.share(keys.size)
+        continued = b.variable(-1)
+        with b.when(apply("gt", first, 0)):
+            id, before = (apply("shr", b.load(keys, at), ROW_BITS) for at in (first, first - 1))
+            b.assign(continued, select(apply("eq", id, before), id, -1))
+        self.sums.continues(continued)
+        self.each_id(first, last, emit)
+
+
+def split_groups(graph: Graph) -> Graph:
+    """Cut groups wherever they need whole sequences, so that their row loops can be shared out by rows."""
+    return graph.with_nodes(
+        part for node in graph.nodes for part in (parts_of(node) if isinstance(node, Group) else [node])
+    )
+
+
+def parts_of(group: Group) -> list[Group]:
+    parts: list[Group] = []
+    last: object = None
+    for phase in group.phases():
+        by_sequence = any(operand.role is SeqSum for launch in phase for operand in launch.operands)
+        kind = "summed" if by_sequence else phase[0].kind == "sequence"
+        if kind != last or kind == "summed":
+            parts.append(Group([]))
+        parts[-1].launches += phase
+        last = kind
+    for part in parts:
+        elsewhere = {o.storage for other in parts if other is not part for o in other.operands}
+        part.private = group.private - elsewhere
+    return parts

@@ -1,0 +1,107 @@
+"""How a group's work is spread over a GPU. All of it follows from sizes, so sums are repeatable."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from miniflow.compiler.nodes import Group
+from miniflow.compiler.sums import SUM_ROWS
+from miniflow.core.dims import ONE, Dim, as_dim
+from miniflow.jit.language import Sum
+from miniflow.jit.tensor import WIDE
+
+WARP = 32
+MAX_TEAM = 256  # threads; the prelude's `warp_results` is sized for it
+BLOCK = 128  # threads in a block of teams that are no larger than a warp
+RESIDENT = 2**18  # about as many threads as a large GPU runs at once
+MAX_PARTIALS = 2**22  # elements in all chunks' totals for one Sum
+BLOCK_ROWS = 16  # that a team takes through a `per_block` body
+FAN = 128  # how many chunks' sums one pass of a finish joins
+
+
+def teams_in_block(team: int) -> int:
+    return BLOCK // team if team <= WARP else 1
+
+
+def _team(threads: int) -> int:
+    return min(1 << max(threads - 1, 0).bit_length(), MAX_TEAM)
+
+
+def _team_for_widths(vector: int, *widths: int) -> int:
+    """Two vectors for each thread, or four numbers, keep enough loads in flight."""
+    return _team(-(-max(widths) // max(2 * vector, 4)))
+
+
+def _team_for_lengths(rows: int, sequences: int, longest: int) -> int:
+    """Suits the mean length, and grows while the longest sequence would keep an idle GPU waiting."""
+    sequences = max(sequences, 1)
+    balanced = math.isqrt(longest * RESIDENT // 16 // sequences)
+    return _team(max(rows // sequences // 8, min(balanced, longest // 4), 2))
+
+
+def _step(rows: int, sequences: int, team: int, least: int, most: int, partial: int) -> int:
+    items = rows + sequences
+    step = max(min(items * team // RESIDENT, most), least, items * partial // MAX_PARTIALS)
+    return step + -step % least
+
+
+def _chunks(rows: int, sequences: int, step: int) -> int:
+    return max(-(-(rows + sequences) // step), 1)
+
+
+@dataclass(frozen=True)
+class Teams:
+    team: Dim  # threads that run a chunk together
+    vector: int  # consecutive iterations of a `lanes` loop that a thread takes at once
+    step: Dim  # items in a chunk
+    chunks: Dim
+
+
+def teams_of(group: Group) -> Teams:
+    rows, kinds = group.rows, {launch.kind for launch in group.launches}
+    team, vector = _team_of(group)
+    # Items are rows; sequences, for a per-sequence body; or both, where rows are summed by sequence.
+    counts = [as_dim(0) if "sequence" in kinds else rows, rows.parent if group.items == "sequences" else 0]
+    partials = [operand.tensor.size for operand in group.operands if operand.role is Sum]
+    if kinds == {"flat"}:  # a multiple of the vector, so that chunks start aligned
+        width = max(launch.shape[0].size or 1 for launch in group.launches)
+        least = most = vector * (2 * MAX_TEAM // width)
+    elif group.has_blocks:
+        least = most = BLOCK_ROWS
+    elif "sequence" in kinds:
+        least = most = 1
+    elif any(operand.role.sums for operand in group.operands):
+        least, most = 4, min(max(8 * (team.size or WARP), 16), SUM_ROWS)
+    else:  # finding a row's sequence costs a search for each chunk
+        least, most = 1, 8 if any(launch.needs_lod for launch in group.launches) else 1
+    limits = (least, 2**62, _widest(partials)) if partials else (least, most, 0)
+    step = as_dim(least)
+    if limits[1] > least:
+        step = rows.derive(_step, *map(as_dim, (*counts, team, *limits)))
+    return Teams(team, vector, step, rows.derive(_chunks, *map(as_dim, counts), step))
+
+
+def _widest(dims: list[Dim]) -> Dim:
+    return max(dims, key=lambda dim: (dim.size is None, dim.size))
+
+
+def _team_of(group: Group) -> tuple[Dim, int]:
+    rows, vector = group.rows, 16 // np.dtype(group.launches[0].real).itemsize
+    launches = [launch for launch in group.launches if launch.kind != "flat"]
+    if not launches:
+        return as_dim(MAX_TEAM), vector
+    if any(launch.body.effects.multiplies for launch in launches):
+        return as_dim(MAX_TEAM if group.has_blocks else BLOCK), 1
+    widths = [
+        w for launch in launches for w in launch.shape[-1:] or [o.tensor.width for o in launch.operands]
+    ]
+    width = _widest([ONE, *widths])
+    if width.size is None:
+        return width.derive(_team_for_widths, as_dim(vector), *dict.fromkeys(widths)), vector
+    if width is ONE and launches[0].kind == "sequence":
+        return rows.derive(_team_for_lengths, rows, rows.parent, rows.longest), vector
+    if width.size < WIDE:
+        return as_dim(1 if width is ONE else 4), 1
+    vector = 1 if width.size % vector or any(launch.repeat > 1 for launch in launches) else vector
+    return as_dim(_team_for_widths(vector, width.size)), vector

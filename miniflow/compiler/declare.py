@@ -1,0 +1,151 @@
+"""The first stage: asks each needed operation's kernel for its nodes."""
+
+from collections.abc import Sequence
+
+from miniflow.compiler.graph import Graph
+from miniflow.compiler.launches import Recorder
+from miniflow.compiler.nodes import Agreement, Call, Copy, Demand, Node, WithLoD
+from miniflow.core.context import ExecutionContext
+from miniflow.core.device import Device
+from miniflow.core.dims import Dim
+from miniflow.core.dtypes import FLOATS
+from miniflow.core.errors import CompileError, InvalidError, blamed
+from miniflow.core.inference import Inference
+from miniflow.core.program import Operation, Program, flatten
+from miniflow.core.registry import Kernel, registry
+from miniflow.core.tensor import LoDTensor
+from miniflow.core.variable import Parameter, Variable
+from miniflow.jit.context import Context, Declared
+from miniflow.jit.tensor import Tensor
+from miniflow.jit.views import UnwantedError
+
+Slots = dict[str, list[Tensor]]
+_WRITE_INTO = "write into each output, as `ctx.output(slot).data[...] = x`"
+
+
+def kernel_dtype(operation: Operation) -> str:
+    """The dtype in an operation's registry key."""
+    variables = flatten(operation.inputs) or flatten(operation.outputs)
+    return next((variable for variable in variables if variable.dtype in FLOATS), variables[0]).dtype
+
+
+def declare(program: Program, fetches: Sequence[Variable], device: Device, library: str = "plain") -> Graph:
+    """The nodes that compute some fetches and a program's updates, in program order.
+
+    An update changes a copy of its parameter, which is then copied to the state.
+    """
+    updates = [v for op in program.operations if op.updates_state for v in flatten(op.outputs)]
+    if updates and program.for_test:
+        raise InvalidError(f"a program for inference changes no state, but has {updates[0].producer}")
+    operations, reached = program.needed([*fetches, *updates])
+    recorder = Recorder(device, None if updates else Dim("whether the parameters are new"))
+    declaration = _Declaration(recorder, library, program.for_test, reached)
+    for leaf in program.feeds + program.parameters:
+        kind = "state" if isinstance(leaf, Parameter) else "feed"
+        declaration.tensors[leaf] = Tensor.new(leaf.dims, leaf.dtype, kind, leaf)  # type: ignore[arg-type]
+    for operation in operations:
+        try:
+            declaration.add(operation)
+        except Exception as error:
+            raise blamed(error, operation)  # noqa: B904
+    results = [declaration.result(variable) for variable in fetches]
+    return Graph(declaration.nodes, results, operations, declaration.tensors, recorder)
+
+
+class _Declaration:
+    def __init__(self, recorder: Recorder, library: str, is_test: bool, reached: set[object]) -> None:
+        self.recorder, self.library, self.is_test, self.reached = recorder, library, is_test, reached
+        self.nodes: list[Node] = []
+        self.tensors: dict[Variable, Tensor] = {}
+        self.latest: dict[Variable, Tensor] = {}  # of each updated parameter: the next update starts from it
+
+    def result(self, variable: Variable) -> Tensor:
+        """Memory of the caller's own for a fetch."""
+        tensor = self.tensors[variable]
+        self.nodes.append(Demand([*tensor.dims]))
+        if tensor.storage.kind != "temporary":
+            self.nodes.append(Copy(tensor, tensor := Tensor.new(tensor.dims, tensor.dtype), None))
+        tensor.storage.kind = "result"
+        return tensor
+
+    def add(self, operation: Operation) -> None:
+        key = operation.type, self.recorder.device.kind, kernel_dtype(operation)
+        kernel = registry.find(key, self.library)
+        every = {slot: flatten({slot: held}) for slot, held in operation.outputs.items()}
+        wanted = {
+            s: held for s, held in every.items() if not (operation.forward and self.reached.isdisjoint(held))
+        }
+        self.demand(operation.inference)
+        try:
+            self.run(kernel, operation, wanted)
+        except UnwantedError:  # a body needs more of a gradient than a place to store it, so it gets them all
+            if not operation.forward:
+                raise
+            inputs = operation.forward.inputs
+            absent = {
+                f"{s}@GRAD": flatten({s: held}) for s, held in inputs.items() if f"{s}@GRAD" not in every
+            }
+            unwanted = {s: [v.like() for v in held] for s, held in absent.items() if held[0].dtype in FLOATS}
+            self.run(kernel, operation, every | unwanted)
+        self.nodes.append(
+            Demand([*operation.dims()])
+        )  # only now: an output's size may come from a side output
+
+    def demand(self, inference: Inference) -> None:
+        agreements = [Agreement(a, b, inference, a.ragged and b.ragged) for a, b in inference.agreements]
+        if agreements or inference.checks:
+            self.nodes.append(Demand([*agreements, *inference.checks]))
+
+    def run(self, kernel: Kernel, operation: Operation, wanted: dict[str, list[Variable]]) -> None:
+        updates = {slot: old for slot, held in wanted.items() if (old := held[0].updates) is not None}
+        before = {old: self.latest.get(old, self.tensors[old]) for old in updates.values()}
+        inputs = {
+            slot: [before.get(v, self.tensors[v]) for v in flatten({slot: held})]
+            for slot, held in operation.inputs.items()
+        }
+        outputs = {slot: [Tensor.new(v.dims, v.dtype) for v in held] for slot, held in wanted.items()}
+        declared = Inference(operation.type, operation.inference.location)
+        with declared.recording(), self.recorder.recording(operation) as nodes:
+            if isinstance(kernel, Declared):  # it finds the old value in an output that updates state
+                nodes += [Copy(before[old], outputs[slot][0], operation) for slot, old in updates.items()]
+                kernel(Context(operation, inputs, outputs, self.is_test, self.recorder))
+            else:
+                nodes.append(self.opaque(kernel, operation, inputs, outputs))
+        if any(storage.kind not in ("temporary", "kept") for node in nodes for storage in node.writes):
+            raise CompileError("a kernel may write only its outputs and its own temporaries")
+        self.nodes += nodes
+        self.demand(declared)
+        for slot, old in updates.items():
+            if isinstance(old, Parameter):
+                self.latest[old] = outputs[slot][0]
+                self.nodes.append(Copy(outputs[slot][0], self.tensors[old], operation))
+        for slot, held in wanted.items():
+            self.tensors.update(zip(held, outputs[slot], strict=True))
+
+    def opaque(self, kernel: Kernel, operation: Operation, inputs: Slots, outputs: Slots) -> Call:
+        """A kernel that is plain Python. Its context is built once, and filled for each run."""
+        given: dict[str, list[LoDTensor]] = {slot: [] for slot in inputs}
+        made: dict[str, list[LoDTensor]] = {slot: [] for slot in outputs}
+        ctx = ExecutionContext(operation, given, made, self.recorder.device, self.is_test)
+        read, written = ([t for held in slots.values() for t in held] for slots in (inputs, outputs))
+        sides = (given, inputs), (made, outputs)
+        places = [filled[slot] for filled, slots in sides for slot in slots for _ in slots[slot]]
+
+        def run(*tensors: LoDTensor) -> None:
+            arrays = [tensor.data for tensor in tensors]
+            try:
+                for place, tensor in zip(places, tensors, strict=True):
+                    place.append(tensor)
+                returned: object = kernel(ctx)  # type: ignore[func-returns-value]
+            finally:
+                for place in places:
+                    place.clear()
+            if any(tensor.data is not array for tensor, array in zip(tensors, arrays, strict=True)):
+                raise InvalidError(f"the kernel replaced a tensor's array; {_WRITE_INTO}")
+            # A lambda may pass on what `np.add(x, y, out=out)` returns.
+            outputs = (*tensors[len(read) :], *arrays[len(read) :])
+            if returned is not None and not any(returned is output for output in outputs):
+                raise InvalidError(f"the kernel returned its result; {_WRITE_INTO}")
+
+        arguments = (*(WithLoD(t, True) for t in read), *(WithLoD(t, False) for t in written))
+        return Call(run, arguments, [t.storage for t in read], [t.storage for t in written], operation)

@@ -1,0 +1,284 @@
+"""The compiler's form of a program: a list of typed nodes, in the order that they run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+
+from miniflow.core.dims import Dim, OffsetsOf
+from miniflow.core.program import Operation
+from miniflow.jit.body import Body
+from miniflow.jit.language import Scatter, SeqSum, Shared, View
+from miniflow.jit.tensor import MAX_LOCAL, WIDE, Storage, Tensor
+from miniflow.jit.tree import Routine
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor as a launch uses it."""
+
+    tensor: Tensor
+    role: type[View]
+    axes: tuple[bool, ...] = ()  # of a per-element launch's `shape`: those along which it is not repeated
+    discarded: bool = False  # an output that nothing reads, so its stores are dropped
+
+    @property
+    def storage(self) -> Storage:
+        return self.tensor.storage
+
+    @property
+    def wide(self) -> bool:
+        """Whether its rows are worth keeping out of memory, and can be."""
+        return WIDE <= (self.tensor.width.size or 0) <= MAX_LOCAL
+
+
+@dataclass(frozen=True, eq=False)
+class Number:
+    """A number that a body gets at run time, so that other values share its code."""
+
+    value: float | Dim
+    dtype: str
+
+    @property
+    def word(self) -> int:
+        """Its bits, as a frame holds them."""
+        return int.from_bytes(np.array(self.value, self.dtype).tobytes(), "little", signed=True)
+
+
+@dataclass(eq=False)
+class Launch:
+    """A body, run for every row, block of rows or sequence of `rows`.
+
+    A per-element body has the `shape` of a row, and returns its `results`. Its kind is "flat" when its rows
+    are narrow and all alike, so that one loop can run across many of them.
+    """
+
+    body: Body
+    kind: Literal["row", "flat", "block", "sequence"]
+    rows: Dim
+    arguments: tuple[Operand | Number | None, ...]  # None for a constant, which is part of the body
+    real: str  # the float type that literals take
+    operation: Operation | None
+    shape: tuple[Dim, ...] = ()
+    results: tuple[Operand | None, ...] = ()
+    when: tuple[Dim, bool] | None = None  # run only if the truth of this size is as given
+    order: tuple[Tensor, ...] = ()  # for a Scatter: the sorted keys, and with ragged rows each one's sequence
+    repeat: int = 1  # how many of the body's rows make one of `rows`
+    cost: Dim | None = None  # the work of one of the body's rows, in elements, if widths do not tell
+
+    @cached_property
+    def operands(self) -> list[Operand]:
+        given = [item for item in (*self.arguments, *self.results) if isinstance(item, Operand)]
+        return [o for o in given if not o.discarded] + [Operand(tensor, Shared) for tensor in self.order]
+
+    @cached_property
+    def reads(self) -> list[Storage]:
+        return [operand.storage for operand in self.operands if operand.role.reads]
+
+    @cached_property
+    def writes(self) -> list[Storage]:
+        return [operand.storage for operand in self.operands if operand.role.writes]
+
+    @cached_property
+    def needs_lod(self) -> bool:
+        by_sequence = any(operand.role.part in ("sequence", "siblings") for operand in self.operands)
+        return self.kind == "sequence" or by_sequence or self.body.effects.needs_lod
+
+    @property
+    def needs_whole_sequences(self) -> bool:
+        return self.kind == "sequence" or any(operand.role is SeqSum for operand in self.operands)
+
+    def with_storages(self, substitutes: Mapping[Storage, Storage]) -> Launch:
+        def swap(item: Any) -> Any:
+            if isinstance(item, Operand) and item.storage in substitutes:
+                return replace(item, tensor=Tensor(substitutes[item.storage], item.tensor.dims))
+            return item
+
+        if not any(operand.storage in substitutes for operand in self.operands):
+            return self
+        return replace(self, arguments=(*map(swap, self.arguments),), results=(*map(swap, self.results),))
+
+
+@dataclass(eq=False)
+class Copy:
+    """A whole tensor's values, into another of its shape. Most copies are removed before they become launches."""
+
+    source: Tensor
+    target: Tensor
+    operation: Operation | None
+
+    @property
+    def reads(self) -> list[Storage]:
+        return [self.source.storage]
+
+    @property
+    def writes(self) -> list[Storage]:
+        return [self.target.storage]
+
+
+@dataclass(frozen=True)
+class WithLoD:
+    """An argument of a call that should arrive as a LoDTensor."""
+
+    tensor: Tensor
+    read_only: bool
+
+
+@dataclass(eq=False)
+class Call:
+    """Python that every run calls. Its Tensors arrive as arrays, Dims as ints, and offsets on the host."""
+
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
+    reads: list[Storage]
+    writes: list[Storage]
+    operation: Operation | None
+    harmless: bool = False  # even on undefined inputs, so a GPU need not report failures first
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Two sizes that must be equal; with `lods`, so must their offsets."""
+
+    first: Dim
+    second: Dim
+    origin: object  # the op to blame
+    lods: bool
+
+
+@dataclass(eq=False)
+class Demand:
+    """Sizes that must be known from here on, and those that must agree."""
+
+    items: list[Dim | Agreement]
+    reads: list[Storage] = field(default_factory=list)
+    writes: list[Storage] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Bind:
+    """Computes and compares sizes, in order, and then finds memory for them. No node moves across it."""
+
+    items: list[Dim | Agreement]
+    reads: list[Storage] = field(default_factory=list)  # the data that its first size depends on
+    writes: list[Storage] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Group:
+    """Launches over the same rows that become one routine."""
+
+    launches: list[Launch]
+    private: frozenset[Storage] = frozenset()  # values that no other node touches
+
+    @property
+    def rows(self) -> Dim:
+        """The domain; ragged if any launch needs its LoD."""
+        return next((launch for launch in self.launches if launch.needs_lod), self.launches[0]).rows
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [operand for launch in self.launches for operand in launch.operands]
+
+    @property
+    def reads(self) -> list[Storage]:
+        return [storage for launch in self.launches for storage in launch.reads]
+
+    @property
+    def writes(self) -> list[Storage]:
+        return [storage for launch in self.launches for storage in launch.writes]
+
+    @property
+    def items(self) -> Literal["blocks", "sequences", "ids"]:
+        """What the routine finishes one at a time: a block of rows, whole sequences, or the rows of one id."""
+        if any(operand.role is Scatter for operand in self.operands):
+            return "ids"
+        return "sequences" if any(launch.needs_whole_sequences for launch in self.launches) else "blocks"
+
+    @property
+    def has_blocks(self) -> bool:
+        return any(launch.kind == "block" for launch in self.launches)
+
+    def phases(self) -> list[list[Launch]]:
+        """The launches, split into those that share one pass over an item's rows."""
+        phases: list[list[Launch]] = []
+        summed: set[Storage] = set()
+        for launch in self.launches:
+            alike = phases and launch.kind == phases[-1][0].kind != "sequence"
+            if not (alike and summed.isdisjoint(launch.reads)):
+                phases.append([])
+                summed.clear()
+            phases[-1].append(launch)
+            summed.update(operand.storage for operand in launch.operands if operand.role.sums)
+        return phases
+
+
+@dataclass(frozen=True)
+class FirstFailure:
+    """Stands for the code under which a task reports the first of its failures."""
+
+
+Source: TypeAlias = Dim | OffsetsOf | Storage | Number | FirstFailure
+
+
+@dataclass(eq=False)
+class Task:
+    """A routine, with what each of its parameters gets."""
+
+    routine: Routine
+    sources: list[Source]
+    chunks: Dim  # how many shares its work is cut into. It depends on sizes alone, so sums are repeatable.
+    work: Dim  # roughly, in elements
+    writes: list[Storage]
+    group: Group | None = None  # that it came from
+    failures: list[tuple[int, str]] = field(
+        default_factory=list
+    )  # for each code: a launch's index, a message
+
+    @cached_property
+    def reads(self) -> list[Storage]:
+        return [source for source in self.sources if isinstance(source, Storage)]
+
+
+@dataclass(eq=False)
+class Wave:
+    """Tasks that do not depend on each other, so that threads can take them all without waiting in between."""
+
+    tasks: list[Task]
+
+    @property
+    def reads(self) -> list[Storage]:
+        return [storage for task in self.tasks for storage in task.reads]
+
+    @property
+    def writes(self) -> list[Storage]:
+        return [storage for task in self.tasks for storage in task.writes]
+
+
+Node: TypeAlias = Launch | Copy | Call | Demand | Bind | Group | Wave
+
+
+def commits(node: Node | Task) -> bool:
+    """Whether a node writes state."""
+    return any(storage.kind == "state" for storage in node.writes)
+
+
+def ungrouped(nodes: Iterable[Node]) -> Iterator[Node]:
+    for node in nodes:
+        yield from node.launches if isinstance(node, Group) else [node]
+
+
+def dims_of(items: Iterable[object]) -> list[Dim]:
+    """The sizes that these sources or arguments mention."""
+    dims: list[Dim] = []
+    for item in items:
+        item = item.tensor if isinstance(item, Operand | WithLoD) else getattr(item, "value", item)
+        if isinstance(item, Tensor | Storage):
+            dims += item.dims
+        elif isinstance(item, Dim | OffsetsOf):
+            dims.append(item if isinstance(item, Dim) else item.dim)
+    return dims

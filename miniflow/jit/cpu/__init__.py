@@ -1,1 +1,0 @@
-"""The CPU back end: explicit SIMD, compiled by Numba, on a pool of threads."""

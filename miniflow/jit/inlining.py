@@ -1,0 +1,111 @@
+"""Copies a translated body into a larger tree, with real memory and values for its parameters."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from miniflow.jit import tree
+from miniflow.jit.body import Body
+from miniflow.jit.builder import Builder, Region
+from miniflow.jit.tree import Buffer, Expr, apply, cast
+from miniflow.jit.views import Window
+
+Argument = Region | Expr | None  # None for a constant
+DISCARDED = Buffer("discarded", "float32")  # stores to it are dropped
+
+
+def inline(
+    b: Builder,
+    body: Body,
+    arguments: Sequence[Argument],
+    given: Mapping[Expr | Buffer, Region | Expr] | None = None,
+    failure_code: Callable[[str], Expr] | None = None,
+) -> list[Expr | None]:
+    """Returns the body's results. `given` has the values of its item's variables, and its scratch."""
+    copier = _Copier(b, failure_code)
+    for local in body.locals:
+        copier.regions[local] = b.local(local.size or 0, local.dtype)
+    for parameter, argument in [*zip(body.parameters, arguments, strict=True), *(given or {}).items()]:
+        if isinstance(parameter, Window) and isinstance(argument, Region):
+            copier.regions[parameter.buffer] = argument
+            for size, value in ((parameter.rows, argument.rows), (parameter.width, argument.width)):
+                if size and value and size.op == "var":
+                    copier.values[size] = b.let(value)
+        elif isinstance(parameter, Buffer) and isinstance(argument, Region):
+            copier.regions[parameter] = argument
+        elif isinstance(parameter, Expr) and isinstance(argument, Expr):
+            copier.values[parameter] = b.let(argument)
+    copier.block(body.block)
+    return [None if r is None else b.let(copier.value(r) if isinstance(r, Expr) else r) for r in body.results]
+
+
+class _Copier:
+    def __init__(self, b: Builder, failure_code: Callable[[str], Expr] | None) -> None:
+        self.b, self.failure_code = b, failure_code
+        self.values: dict[Expr, Expr] = {}  # by the body's variable
+        self.regions: dict[Buffer, Region] = {}
+
+    def value(self, expr: Expr) -> Expr:
+        """Built again, so that constants fold and consecutive indices are recognised."""
+        if expr.op == "var":
+            return self.values[expr]
+        if expr.op == "const":
+            return expr
+        args = [*map(self.value, expr.args)]
+        if expr.op == "ramp":
+            return tree.ramp(args[0]) if self.b.in_lanes else args[0]
+        if expr.op == "cast":
+            return cast(args[0], expr.dtype)
+        return tree.select(*args) if expr.op == "select" else apply(expr.op, *args)
+
+    def tile(self, tile: tree.Tile) -> tree.Tile:
+        region = self.regions[tile.buffer]
+        index = region.offset + self.value(tile.index)
+        return tree.Tile(region.buffer, index, self.value(tile.stride), tile.transposed)
+
+    def block(self, block: tree.Block) -> None:
+        for statement in block:
+            self.statement(statement)
+
+    def statement(self, statement: tree.Statement) -> None:
+        b, value = self.b, self.value
+        match statement:
+            case tree.Assign(var, new) if not var.mutable:
+                self.values[var] = b.let(value(new))
+            case tree.Assign(var, new):
+                if var not in self.values:
+                    self.values[var] = b.var(var.dtype, b.in_lanes, mutable=True)
+                b.assign(self.values[var], value(new))
+            case tree.Load(var, buffer, index):
+                self.values[var] = b.load(self.regions[buffer], value(index))
+            case tree.Store(buffer, index, new) if self.regions[buffer].buffer is not DISCARDED:
+                b.store(self.regions[buffer], value(index), value(new))
+            case tree.Reduce(var, op, term):
+                b.reduce(self.values[var], op, value(term))
+            case tree.Prefetch(buffer, index, count) if self.regions[buffer].buffer is not DISCARDED:
+                region = self.regions[buffer]
+                b.block.append(tree.Prefetch(region.buffer, region.offset + value(index), count))
+            case tree.Dot(first, second, out) if self.regions[out.buffer].buffer is not DISCARDED:
+                sizes = map(value, tree.expressions_in(statement)[-4:])
+                b.block.append(tree.Dot(self.tile(first), self.tile(second), self.tile(out), *sizes))
+            case tree.Require(condition, message, (first, second)) if not value(condition).constant:
+                code = self.failure_code(message) if self.failure_code else None
+                values = value(first), value(second)
+                b.block.append(replace(statement, condition=value(condition), values=values, code=code))
+            case tree.Intrinsic(var, name, args):
+                self.values[var] = b.var(var.dtype)
+                b.block.append(tree.Intrinsic(self.values[var], name, tuple(map(value, args))))
+            case tree.If(condition, then, otherwise):
+                with b.when(value(condition)) as branch:
+                    self.block(then)
+                with b.into(branch.otherwise):
+                    self.block(otherwise)
+            case tree.For(var, start, stop, step, body):
+                with b.loop(value(start), value(stop), step) as self.values[var]:
+                    self.block(body)
+            case tree.While(head, condition, body):
+                with b.repeat(lambda: self.block(head) or value(condition)):  # type: ignore[func-returns-value]
+                    self.block(body)
+            case tree.Lanes(var, start, stop, _, body, serial):
+                with b.lanes(value(start), value(stop), serial) as index:
+                    self.values[var] = index.args[0] if b.in_lanes else index
+                    self.block(body)

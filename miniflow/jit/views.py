@@ -1,0 +1,57 @@
+"""What the translator knows of a view: where its elements lie, and what the body may do with them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from miniflow.core.errors import CompileError
+from miniflow.jit.builder import Region
+from miniflow.jit.language import InOut, View
+from miniflow.jit.tree import INT, ZERO, Buffer, Expr, Tile, cast
+
+
+class UnwantedError(CompileError):
+    """A body asks for the size or the contents of an output that was left out."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """`rows` rows and `width` columns from (`top`, `left`) on, in a buffer whose rows are `stride` long."""
+
+    buffer: Buffer
+    rows: Expr | None  # None for a single row
+    width: Expr
+    stride: Expr
+    role: type[View] = InOut
+    top: Expr = ZERO
+    left: Expr = ZERO
+    transposed: bool = False
+
+    @property
+    def size(self) -> Expr:
+        return self.width if self.rows is None else self.rows * self.width
+
+    @property
+    def shape(self) -> tuple[Expr, Expr]:
+        shape = self.rows or cast(1, INT), self.width
+        return shape[::-1] if self.transposed else shape
+
+    @property
+    def region(self) -> Region:
+        return Region(self.buffer, self.top * self.stride + self.left, self.rows, self.width)
+
+    @property
+    def tile(self) -> Tile:
+        return Tile(self.buffer, self.region.offset, self.stride, self.transposed)
+
+    def row(self, index: Expr) -> Window:
+        return replace(self, top=self.top + index, rows=None)
+
+
+@dataclass(frozen=True)
+class Element:
+    """A place in a buffer. Its row and column are known, unless it was counted across several rows."""
+
+    buffer: Buffer
+    index: Expr
+    coordinates: tuple[Expr, Expr] | None

@@ -1,0 +1,31 @@
+"""Finding the first maximum, in which NaN counts as the greatest."""
+
+from math import isnan
+
+from miniflow import jit
+from miniflow.jit import In, SeqOut, View, lanes
+
+
+@jit.helper
+def exceeds(a: float, b: float) -> bool:
+    return not (a <= b or isnan(b))
+
+
+@jit.helper
+def better_in_column(x: View, start: int, stop: int, j: int, best: float, at: int) -> tuple[float, int]:
+    """The maximum and its row, given those of the rows before `start`."""
+    for t in range(start, stop):
+        value = x[t, j]
+        better = exceeds(value, best)
+        best, at = value if better else best, t if better else at
+    return best, at
+
+
+@jit.per_sequence
+def pool_max(x: In, out: SeqOut, index: SeqOut, pad_value: float) -> None:
+    for first in range(0, max(len(x), 1), 32):  # a few rows at a time, so that columns are read from cache
+        for j in lanes(len(out)):
+            best = (out[j] if first else x[0, j]) if len(x) else pad_value
+            out[j], index[j] = better_in_column(
+                x, first, min(first + 32, len(x)), j, best, index[j] if first else 0
+            )

@@ -1,0 +1,72 @@
+"""`evaluate`: a graph function, run once on arrays."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from miniflow.core.dtypes import DTYPES
+from miniflow.core.errors import CompileError, WrongTypeError
+from miniflow.core.leaves import data
+from miniflow.core.program import Program, flatten
+from miniflow.core.tensor import LoDTensor
+from miniflow.core.variable import Variable
+from miniflow.runtime.executor import Executor
+
+
+def evaluate(function: Callable[..., Any], *values: Any, device: str = "cpu", **attrs: Any) -> Any:
+    """Run a graph function on arrays: `evaluate(L.cos_sim, x, y)`. Returns a LoDTensor, or a tuple of them.
+
+    Lists of floats take the float type of the arrays beside them, or else float32; so do lists of integers
+    if the function refuses those. Strings, None and keywords go to the function as they are.
+    The function is called more than once, to find the sizes that its compiled code need not depend on.
+    """
+    tensors = {i: LoDTensor(value) for i, value in enumerate(values) if not isinstance(value, str | None)}
+    typed = {i for i in tensors if hasattr(values[i], "dtype")}
+    real = "float64" if any(tensors[i].dtype == "float64" for i in typed) else "float32"
+
+    def build(integers: str, free_axes: int = 0) -> tuple[Program, Any]:
+        arguments = list(values)
+        with Program() as program:
+            for i, tensor in tensors.items():
+                own = tensor.dtype.name
+                dtype = real if tensor.dtype.kind == "f" else "int64" if i in typed else integers
+                keeps = own == "bool" or (i in typed and own in DTYPES)
+                shape = [
+                    -1 if axis < free_axes and size != 1 else size for axis, size in enumerate(tensor.shape)
+                ]
+                arguments[i] = data(f"argument {i + 1}", shape, own if keeps else dtype, len(tensor.lod))
+            return program, function(*arguments, **attrs)
+
+    def run(program: Program, outputs: Any) -> Any:
+        feed = {f"argument {i + 1}": tensor for i, tensor in tensors.items()}
+        results = Executor(device).run(program, feed, outputs)
+        return results[0] if isinstance(outputs, Variable) else tuple(results)
+
+    try:
+        exact = build(integers := "int64")
+    except WrongTypeError:
+        exact = build(integers := real)
+    rank = max([1, *(len(tensor.shape) for tensor in tensors.values())])
+    for free_axes in (
+        () if exact[0].parameters else dict.fromkeys([rank, 1])
+    ):  # a first value may come from a size
+        general = None
+        with suppress(Exception):  # it needs those sizes, as a layer needs its input's width
+            general = build(integers, free_axes)
+        if general and list(_outline(general[0])) == list(_outline(exact[0])):
+            with suppress(CompileError):
+                return run(*general)
+    return run(*exact)
+
+
+def _outline(program: Program) -> Iterator[object]:
+    """All of a program but its sizes. It differs if the function has read a size and used it."""
+    numbers = {variable: number for number, variable in enumerate(program.variables)}
+    for operation in program.operations:
+        outputs = [(len(v.dims), v.dtype, v.lod_level) for v in flatten(operation.outputs)]
+        yield (
+            operation.type,
+            repr(dict(operation.attrs)),
+            [numbers[v] for v in flatten(operation.inputs)],
+            outputs,
+        )
