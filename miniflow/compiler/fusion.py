@@ -74,7 +74,7 @@ def _admits(group: Node, launch: Launch, sizes: Sizes) -> bool:
 
 
 def _runs_alone(launch: Launch) -> bool:
-    """A scatter has its own order of rows, and a launch that states its cost its own way to share them out."""
+    """A scatter has its own order of rows, and a launch that states its cost has its own chunks."""
     return bool(launch.order or (launch.cost and launch.kind != "block"))
 
 

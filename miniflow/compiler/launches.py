@@ -270,7 +270,7 @@ def _type_of(item: Any, operands: list[Operand], kind: str) -> Any:
     return ViewType(role, item.storage.dtype, item.tensor.width.size, one_row, memory, part)
 
 
-def _identity(value: Any) -> Hashable:
+def _identity(value: Any) -> object:
     """Equal for arguments that translate alike. Python's own equality takes 1 for True, and 0.0 for -0.0."""
     if isinstance(value, ViewType | NumberType):
         return value

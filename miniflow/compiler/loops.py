@@ -75,7 +75,7 @@ class Loops:
                     self.item_scratch[storage] = scratch
 
     def item(self, item: Item) -> None:
-        """An item of several sequences goes through the phases that need them whole one sequence at a time."""
+        """Where a phase needs whole sequences, an item of several goes through it one at a time."""
         self.base = item.start
         for by_sequence, phases in groupby(
             self.phases, lambda phase: bool(item.sequences) and _by_sequence(phase)
@@ -119,7 +119,9 @@ class Loops:
         with b.loop(first, last) as row:
             if item.id:
                 row = b.let(apply("and", b.load(self.schedule.keys, row), ROW_MASK))
-                sequence = offsets and b.load(self.symbols.whole(self.group.launches[-1].order[1]), row)
+                sequence = (
+                    b.load(self.symbols.whole(self.group.launches[-1].order[1]), row) if offsets else None
+                )
             if not (offsets and sequence):
                 yield Place(row)
                 return
@@ -142,10 +144,10 @@ class Loops:
 
     def body(self, launch: Launch, place: Place, within: Expr) -> None:
         """`within` counts the body's rows inside one of the launch's."""
-        arguments, copies = [], []
+        arguments, copies = list[Argument](), []
         for given in launch.arguments:
             if not isinstance(given, Operand):
-                arguments.append(given and self.symbols.number(given))
+                arguments.append(self.symbols.number(given) if given else None)
                 continue
             region = self.region(launch, given, place)
             if launch.repeat > 1 and given.role.part == "own":
@@ -209,7 +211,7 @@ class Loops:
         return whole.row(row) if stop is None else whole.part(row, stop)
 
     def elements(self, run: Run, place: Place) -> None:
-        """Loops over the axes of a row, or one across several rows. Values pass between bodies in registers."""
+        """Loops over the axes of a row, or one across several rows. Bodies pass values in registers."""
         b, sizes = self.b, [*map(self.symbols.width, run[0].shape)]
         uses = [(launch, o) for launch in run for o in launch.operands if o.storage not in self.in_registers]
         regions = {use: self.region(*use, place) for use in uses}
@@ -245,7 +247,7 @@ class Loops:
 
             def read(launch: Launch, given: Operand | Number | None) -> Argument:
                 if not isinstance(given, Operand):
-                    return given and self.symbols.number(given)
+                    return self.symbols.number(given) if given else None
                 return (
                     computed.get(given.storage)
                     or values.get((launch, given))

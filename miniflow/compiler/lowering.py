@@ -14,7 +14,7 @@ MAX_TASKS = 32  # in a wave
 
 
 def lower(graph: Graph, schedule: Callable[[Group], Schedule]) -> Graph:
-    """Each group becomes tasks, each in a wave by itself. Groups that differ only in their values share routines."""
+    """Each group becomes tasks, each in a wave by itself. Groups of one form share their routines."""
     known: dict[Hashable, tuple[list[Task], list[Source]]] = {}
     nodes: list[Node] = []
     for node in graph.nodes:
@@ -33,7 +33,7 @@ def _form(group: Group) -> tuple[Hashable, list[Source]]:
     """All that shapes a group's routines; and its storages and numbers, which do not."""
     values: dict[Source, int] = {}
 
-    def form(item: Operand | Number | None) -> Hashable:
+    def form(item: Operand | Number | None) -> object:
         if isinstance(item, Operand):
             number = values.setdefault(item.storage, len(values))
             return (
@@ -77,7 +77,7 @@ def _rebound(tasks: list[Task], values: dict[Source, Source], group: Group) -> l
 
 
 def gather_waves(graph: Graph) -> Graph:
-    """Move each task to the earliest wave that it can join. None passes a call, a stage or the commit's start."""
+    """Move each task to the earliest wave that it can join. None passes a call, or enters the commit."""
     nodes: list[Node] = []
     read: dict[Storage, int] = {}  # the place of the last wave that does so
     written: dict[Storage, int] = {}

@@ -105,7 +105,7 @@ class Launch:
 
 @dataclass(eq=False)
 class Copy:
-    """A whole tensor's values, into another of its shape. Most copies are removed before they become launches."""
+    """A whole tensor's values, into another. Most copies are removed before they become launches."""
 
     source: Tensor
     target: Tensor
@@ -194,7 +194,7 @@ class Group:
 
     @property
     def items(self) -> Literal["blocks", "sequences", "ids"]:
-        """What the routine finishes one at a time: a block of rows, whole sequences, or the rows of one id."""
+        """What the routine finishes at a time: a block of rows, whole sequences, or the rows of one id."""
         if any(operand.role is Scatter for operand in self.operands):
             return "ids"
         return "sequences" if any(launch.needs_whole_sequences for launch in self.launches) else "blocks"
@@ -246,7 +246,7 @@ class Task:
 
 @dataclass(eq=False)
 class Wave:
-    """Tasks that do not depend on each other, so that threads can take them all without waiting in between."""
+    """Tasks that do not depend on each other, so that threads take them all without waiting between."""
 
     tasks: list[Task]
 

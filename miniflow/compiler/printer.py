@@ -33,7 +33,7 @@ def routines(graph: Graph) -> dict[Routine, str]:
 
 
 class _Printer:
-    """Tensors take their variables' names where they have any. Sizes that a run decides are n0, n1 and so on."""
+    """Tensors take their variables' names where they can. Sizes that a run decides are n0, n1 and so on."""
 
     def __init__(self, graph: Graph) -> None:
         self.names = {tensor.storage: variable.name for variable, tensor in reversed(graph.tensors.items())}
@@ -71,7 +71,8 @@ class _Printer:
             case Copy(source, target):
                 yield f"copy {self.show(source)} to {self.show(target)}"
             case Call():
-                yield f"call {getattr(node.operation, 'type', 'Python')}({self.join(node.reads)}), writing ({self.join(node.writes)})"
+                name = node.operation.type if node.operation else "Python"
+                yield f"call {name}({self.join(node.reads)}), writing ({self.join(node.writes)})"
             case Demand(items) if wanted := [item for item in items if getattr(item, "size", None) is None]:
                 yield f"demand {self.join(dict.fromkeys(wanted))}"
             case Bind(items, reads):
@@ -83,7 +84,8 @@ class _Printer:
             case Wave(tasks):
                 yield "wave:"
                 for task in tasks:
-                    yield f"    {self.routines[task.routine]}({self.join(task.reads)}) in {self.show(task.chunks)} chunks"
+                    call = f"{self.routines[task.routine]}({self.join(task.reads)})"
+                    yield f"    {call} in {self.show(task.chunks)} chunks"
 
 
 def show(graph: Graph) -> str:

@@ -35,7 +35,7 @@ class Recomputer:
                 self.read_by_python.update(node.reads)
 
     def rewritten(self, original: Group) -> Group:
-        group, rewritten = Group([*original.launches]), []
+        group, rewritten = Group([*original.launches]), list[Launch]()
         for phase in original.phases():
             # A group that works on blocks keeps its values in cache, so it makes each of them only once.
             if not (rewritten and original.has_blocks):

@@ -69,7 +69,7 @@ class Sums:
     def block(
         self, launches: list[Launch], rows: tuple[Expr, Expr, Expr, Expr | None] | None = None
     ) -> Iterator[None]:
-        """Wrap one block. `rows` gives the item's start, the block's start, the item's end and its target row."""
+        """Wrap one block. `rows` is (item's start, block's start, item's end, item's target row)."""
         active = [sum for sum in self.accumulators if sum.launch in launches and sum.planes > 1]
         for sum in active:
             self.b.zero(sum.part)

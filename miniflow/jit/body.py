@@ -109,7 +109,7 @@ def translate(
     in_lanes: bool = False,
     translator: type[Translator] = Translator,
 ) -> Body:
-    """An argument is given by its ViewType, its NumberType, or as a constant. Float literals become `real`."""
+    """An argument is a ViewType, a NumberType or a constant. Float literals take the type `real`."""
     b, views = Builder(real, in_lanes=in_lanes), dict[object, Window]()
     item = {q: Expr("var", (), INT, in_lanes, q.__name__) for q in _ITEM[function.kind]}  # type: ignore[attr-defined]
     translation = Translation(b, item, [], {})

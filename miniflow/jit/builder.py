@@ -186,7 +186,7 @@ class Builder:
             self.assign(var, value)
 
     def split_long_sums(self, block: Block, most: int) -> None:
-        """Make `lanes` loops add at most this many floats plainly, and join their totals with compensation."""
+        """Make `lanes` loops add at most this many floats plainly, and compensate between such parts."""
         for index, loop in reversed([*enumerate(block)]):
             if not isinstance(loop, tree.Lanes):
                 for inner in tree.blocks_in(loop):

@@ -62,7 +62,7 @@ class Context(context.Context[Tensor]):
         return self.xp is np
 
     def when_changed(self, tensor: Tensor) -> Dim | None:
-        """If a tensor is a parameter that this program leaves alone: a size for `when=` that says it is new."""
+        """For a parameter that this program leaves alone: a size for `when=` that says it is new."""
         return self._recorder.stale if tensor.storage.kind == "state" else None
 
     def kept(self, dims: Iterable[Dim | int], dtype: str) -> Tensor:

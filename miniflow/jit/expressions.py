@@ -387,4 +387,5 @@ class ExpressionTranslator:
                 self.b.block.append(tree.InBounds(first, second + 1, self.where))
                 self.b.block.append(tree.InBounds(second, first + 1, self.where))
         adds = cast(out.role.sums or self.truth(add), BOOL)
-        self.b.block.append(tree.Dot(a.tile, b.tile, out.tile, *out.shape, a.shape[1], adds))
+        (rows, columns), depth = out.shape, a.shape[1]
+        self.b.block.append(tree.Dot(a.tile, b.tile, out.tile, rows, columns, depth, adds))

@@ -101,7 +101,7 @@ def per_row(function: Callable[..., None]) -> Function:
 
 
 def per_block(function: Callable[..., None]) -> Function:
-    """A body that sees any number of consecutive rows, whatever sequences they are in: the place for `dot`."""
+    """A body that sees some consecutive rows, whatever sequences they are in: the place for `dot`."""
     return Function(function, "block")
 
 

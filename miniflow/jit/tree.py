@@ -209,7 +209,7 @@ class Tile:
 
 @dataclass
 class Dot:
-    """`out = a @ b`, or `out += a @ b` where `adds` holds. Of `out` [rows, columns], and `a` [rows, depth]."""
+    """`out = a @ b`, or `out += a @ b` where `adds` holds. `a` is [rows, depth]."""
 
     a: Tile
     b: Tile

@@ -81,7 +81,7 @@ def fill(x: View, rows: int, value: float) -> View:
 
 @jit.helper
 def add_visible(weights: View, values: View, out: View, diagonal: int, lower: bool, causal: bool) -> None:
-    """`out += weights @ values`, where row i sees the values up to `i + diagonal` if `lower`, else from there on.
+    """`out += weights @ values`, where row i sees the values up to `i + diagonal`, or from there on.
 
     The other weights are zero, but zero times a NaN or an infinity would still show it.
     """
@@ -209,7 +209,7 @@ def attend_grad(
 ) -> None:
     """One side is (K, V) and the other (Q, Out's gradient).
 
-    Unless rows take the work `by_tile`, one row takes all tiles of a head in turn, and also adds to `d_other`.
+    Unless the work is shared `by_tile`, one row takes all tiles of a head, and also adds to `d_other`.
     """
     tile, key_width, value_width, causal = heads.tile, heads.key_width, heads.value_width, heads.causal
     begin = position() & -tile if by_tile else 0

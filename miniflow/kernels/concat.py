@@ -59,9 +59,7 @@ def put_all(parts: tuple, whole: View, first: int = 0) -> None:
 
 
 @jit.per_row
-def join_columns(
-    whole: Out, a: In, b: In = None, c: In = None, d: In = None, e: In = None, f: In = None
-) -> None:  # type: ignore[assignment]
+def join_columns(whole: Out, a: In, b: In, c: In, d: In, e: In, f: In) -> None:
     """One launch writes the whole row, so fusion may compute it again in place of storing it."""
     put_all((a, b, c, d, e, f), whole)
 
@@ -70,7 +68,7 @@ def join_columns(
 def concat(ctx: jit.Context) -> None:
     parts, whole = ctx.inputs("X"), ctx.output("Out")
     if (axis := ctx.attr("axis") % len(whole.dims)) and len(parts) <= 6:
-        join_columns(*(tensor.as_rows(axis) for tensor in (whole, *parts)))
+        join_columns(*(tensor.as_rows(axis) for tensor in (whole, *parts)), *[None] * (6 - len(parts)))
     else:
         _copy_parts(ctx, parts, whole, (put_rows, put_columns))
 

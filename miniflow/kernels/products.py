@@ -156,7 +156,7 @@ def multiply_tile(
     x_rows, y_rows = depth if given.trans_x else rows, out.width if given.trans_y else depth
     a = x[stack * x_rows : (stack + 1) * x_rows] if given.x_stacked else x
     b = y[stack * y_rows : (stack + 1) * y_rows] if given.y_stacked else y
-    # Rows that lie far apart evict each other from the cache, so a tile that reads them often copies them first.
+    # Rows that lie far apart evict each other from the cache, so a tile that reads them often copies them.
     near = local(TILE_DEPTH, TILE_ROWS + 16) if given.trans_x else local(TILE_ROWS, TILE_DEPTH + 16)
     copies = len(tile) > 12 and tile.width > 48 and x.width > near.width
     step = TILE_DEPTH if len(tile) > 12 or given.trans_x else max(depth, 1)

@@ -94,9 +94,21 @@ def lstm_step_grad(
 
 @jit.per_row
 def lstm_block(
-    order: Shared, size: int, weight: Shared, recurrent: SharedOut, state: SharedOut, x: Shared, bias: Shared,
-    c0: Shared, gates: SharedOut, hidden: SharedOut, cell: SharedOut, direction: int, has_h0: bool, kind: Cell,
-) -> None:  # fmt: skip
+    order: Shared,
+    size: int,
+    weight: Shared,
+    recurrent: SharedOut,
+    state: SharedOut,
+    x: Shared,
+    bias: Shared,
+    c0: Shared,
+    gates: SharedOut,
+    hidden: SharedOut,
+    cell: SharedOut,
+    direction: int,
+    has_h0: bool,
+    kind: Cell,
+) -> None:
     first, end = row() * size, row() * size + 1
     for t in range(steps_of(order, first)):
         end = alive_until(order, size, end, t)
@@ -122,18 +134,46 @@ def lstm_block(
 
 @jit.per_row
 def lstm_block_grad(
-    order: Shared, size: int, weight: Shared, d_state: SharedOut, d_memory: SharedOut, d_gates: SharedOut,
-    gates: Shared, hidden: Shared, cell: Shared, h0: Shared, c0: Shared, d_hidden: Shared, d_cell: Shared,
-    d_x: SharedOut, previous: SharedOut, direction: int, kind: Cell,
-) -> None:  # fmt: skip
+    order: Shared,
+    size: int,
+    weight: Shared,
+    d_state: SharedOut,
+    d_memory: SharedOut,
+    d_gates: SharedOut,
+    gates: Shared,
+    hidden: Shared,
+    cell: Shared,
+    h0: Shared,
+    c0: Shared,
+    d_hidden: Shared,
+    d_cell: Shared,
+    d_x: SharedOut,
+    previous: SharedOut,
+    direction: int,
+    kind: Cell,
+) -> None:
     first, end = row() * size, row() * size + 1
     for t in range(steps_of(order, first) - 1, -1, -1):
         end = alive_until(order, size, end, t)
         for s in range(first, end):
             lstm_step_grad(
-                order.row(s), d_state.row(s), d_memory.row(s), d_gates.row(s), gates, hidden, cell, h0, c0,
-                d_hidden, d_cell, d_x, previous, t, direction, kind,
-            )  # fmt: skip
+                order.row(s),
+                d_state.row(s),
+                d_memory.row(s),
+                d_gates.row(s),
+                gates,
+                hidden,
+                cell,
+                h0,
+                c0,
+                d_hidden,
+                d_cell,
+                d_x,
+                previous,
+                t,
+                direction,
+                kind,
+            )
         if h0 is not None or t:
             dot_panels(d_gates[first:end], weight, d_state[first:end], d_gates.width)
 
@@ -270,10 +310,22 @@ def gru_gates_grad(
 
 @jit.per_row
 def gru_block(
-    order: Shared, size: int, w_gates: Shared, w_candidate: Shared, for_gates: SharedOut, reset_state: SharedOut,
-    for_candidate: SharedOut, state: SharedOut, hidden: SharedOut, x: Shared, bias: Shared, gates: SharedOut,
-    direction: int, has_h0: bool, kind: Cell,
-) -> None:  # fmt: skip
+    order: Shared,
+    size: int,
+    w_gates: Shared,
+    w_candidate: Shared,
+    for_gates: SharedOut,
+    reset_state: SharedOut,
+    for_candidate: SharedOut,
+    state: SharedOut,
+    hidden: SharedOut,
+    x: Shared,
+    bias: Shared,
+    gates: SharedOut,
+    direction: int,
+    has_h0: bool,
+    kind: Cell,
+) -> None:
     first, end = row() * size, row() * size + 1
     for t in range(steps_of(order, first)):
         end = alive_until(order, size, end, t)
@@ -313,25 +365,59 @@ def gru_block(
 
 @jit.per_row
 def gru_block_grad(
-    order: Shared, size: int, w_gates: Shared, w_candidate: Shared, d_state: SharedOut, d_through_gates: SharedOut,
-    d_gates: SharedOut, d_reset_state: SharedOut, d_candidate: SharedOut, previous: SharedOut, d_hidden: Shared,
-    gates: Shared, hidden: Shared, h0: Shared, d_x: SharedOut, direction: int, kind: Cell,
-) -> None:  # fmt: skip
+    order: Shared,
+    size: int,
+    w_gates: Shared,
+    w_candidate: Shared,
+    d_state: SharedOut,
+    d_through_gates: SharedOut,
+    d_gates: SharedOut,
+    d_reset_state: SharedOut,
+    d_candidate: SharedOut,
+    previous: SharedOut,
+    d_hidden: Shared,
+    gates: Shared,
+    hidden: Shared,
+    h0: Shared,
+    d_x: SharedOut,
+    direction: int,
+    kind: Cell,
+) -> None:
     first, end = row() * size, row() * size + 1
     for t in range(steps_of(order, first) - 1, -1, -1):
         end = alive_until(order, size, end, t)
         for s in range(first, end):
             gru_update_grad(
-                d_through_gates.row(s), d_state.row(s), d_candidate.row(s), d_hidden, order.row(s), gates, hidden,
-                h0, d_x, t, direction, kind,
-            )  # fmt: skip
+                d_through_gates.row(s),
+                d_state.row(s),
+                d_candidate.row(s),
+                d_hidden,
+                order.row(s),
+                gates,
+                hidden,
+                h0,
+                d_x,
+                t,
+                direction,
+                kind,
+            )
         if h0 is not None or t:
             dot_panels(d_candidate[first:end], w_candidate, d_reset_state[first:end], d_candidate.width)
         for s in range(first, end):
             gru_gates_grad(
-                d_reset_state.row(s), d_state.row(s), d_gates.row(s), previous, order.row(s), gates, hidden, h0,
-                d_x, t, direction, kind,
-            )  # fmt: skip
+                d_reset_state.row(s),
+                d_state.row(s),
+                d_gates.row(s),
+                previous,
+                order.row(s),
+                gates,
+                hidden,
+                h0,
+                d_x,
+                t,
+                direction,
+                kind,
+            )
         if h0 is not None or t:
             dot_panels(d_gates[first:end], w_gates, d_through_gates[first:end], d_gates.width)
 

@@ -31,12 +31,14 @@ def highest(x: View, start: int, stop: int) -> float:
 
 
 @jit.helper
-def softmax(x: In, out: Out) -> tuple[float, float]:
+def softmax(x: In, out: Out | None) -> tuple[float, float]:
     """Returns what was subtracted from the scores, and the sum of their exponentials after that."""
     shift, total = shift_for(highest(x, 0, x.size)), 0.0
     for i in lanes(x.size):
-        out[i] = weight = exp(x[i] - shift)
+        weight = exp(x[i] - shift)
         total += weight
+        if out is not None:
+            out[i] = weight
     if out is not None:
         factor = reciprocal(total)
         for i in lanes(x.size):

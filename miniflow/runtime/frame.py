@@ -25,7 +25,7 @@ class Frame:
         self.words = array("q", [0] * HEADER)
         self.arrays: dict[Storage, Array] = {}  # what holds each storage's memory
         self.offsets: dict[Dim, Offsets] = {}  # on the host
-        # By the code that a task reports, what to call with its two values. If that returns, the tape goes on.
+        # By the code that a task reports, what to call with its two values. If it returns, all is well.
         self.handlers: list[Callable[[int, int], object]] = [lambda *_: None]
         self._placed_offsets: dict[Dim, Array] = {}
         self._slots: dict[object, int] = {}

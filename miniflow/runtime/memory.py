@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from heapq import heappop, heappush
+from typing import cast
 
 import numpy as np
 
@@ -94,12 +95,14 @@ class Layout:
             self.units[storage] = dim, unit
 
     def tests(self) -> list[Action]:
-        reserve = weakref.WeakMethod(self.reserve)  # so that a dropped plan leaves the arena at once
-        tests = [
-            c.test(self.frame, lambda: reserve()()) for dim, c in self.capacities.items() if dim.size is None
-        ]  # type: ignore[misc]
-        one = self.frame.word(1)
-        return [*tests, native(self.frame, Check(_within), [self.housed, one, one], 0, lambda: reserve()())]  # type: ignore[misc]
+        """They refer to it weakly, so that a dropped plan leaves the arena at once."""
+        weak, one = weakref.ref(self), self.frame.word(1)
+
+        def reserve() -> None:
+            cast(Layout, weak()).reserve()
+
+        tests = [held.test(self.frame, reserve) for dim, held in self.capacities.items() if dim.size is None]
+        return [*tests, native(self.frame, Check(_within), [self.housed, one, one], 0, reserve)]
 
     def reserve(self) -> None:
         self.evict()

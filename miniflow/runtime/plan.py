@@ -80,7 +80,7 @@ class Plan:
         new_result: Callable[..., Callable[[], None]],
     ) -> tuple[list[Callable[[], object]], list[Action]]:
         """What finds memory for the results that the feeds alone size; and everything else, in order."""
-        frame, sizes, early = self.frame, graph.sizes, []
+        frame, sizes, early = self.frame, graph.sizes, list[Callable[[], object]]()
         temporaries: dict[int, dict[Storage, tuple[int, int]]] = defaultdict(dict)
         reserving: dict[int, list[Action]] = defaultdict(list)
         for storage, lifetime in lifetimes.items():
@@ -232,6 +232,6 @@ def _bytes_of(storage: Storage) -> int:
 
 
 def _release(frame: Frame) -> None:
-    """Free a dropped plan's memory now. The frame's parts refer to each other, so they wait for the collector."""
+    """Free a dropped plan's memory now. The frame refers to itself, so it waits for the collector."""
     frame.arrays.clear()
     frame.handlers.clear()

@@ -141,7 +141,7 @@ def _name(node: Node) -> str:
 
 
 def _meter(node: Node) -> tuple[Callable[..., int], tuple[Dim, ...]]:
-    """A function that counts a node's bytes, and its sizes. Of a table, each row is taken to touch one row."""
+    """A function that counts a node's bytes, and its sizes. Each row is taken to touch one of a table's."""
     storages, tables, rows = [*dict.fromkeys(node.reads + node.writes)], set(), ONE
     if isinstance(node, Group):
         storages, rows = [storage for storage in storages if storage not in node.private], node.rows

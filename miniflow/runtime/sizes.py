@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -32,7 +31,7 @@ def native(
     result: int,
     fallback: Callable[[], object],
 ) -> Action:
-    """A task that puts `function(*sources)` in the slot `result`. If it fails, or cannot be, `fallback` runs."""
+    """A task that puts `function(*sources)` in the slot `result`; or where that fails, `fallback`."""
     if frame.device.xp is not np and any(isinstance(source, Tensor) for source in sources):
         return fallback
     dtypes = tuple(OFFSETS if isinstance(s, OffsetsOf) else getattr(s, "dtype", None) for s in sources)
@@ -100,9 +99,9 @@ def comparison(frame: Frame, agreement: Agreement) -> Action:
 
     def refuse() -> None:
         if agreement.lods:
-            found: list[Any] = [
-                f"{dim.label} has offsets {show(frame.offsets[dim])} (lengths {show(lengths_of(frame.offsets[dim]))})"
-                for dim in (first, second)
+            pairs = ((dim.label, frame.offsets[dim]) for dim in (first, second))
+            found = [
+                f"{label} has offsets {show(at)} (lengths {show(lengths_of(at))})" for label, at in pairs
             ]
         else:
             found = [f"{dim.label} is {n}" for dim, n in zip((first, second), size(frame.words), strict=True)]

@@ -49,7 +49,7 @@ def unshare_memory(graph: Graph) -> Graph:
 
 
 def expose_plain_kernels(graph: Graph) -> Graph:
-    """A pass: they may write to their inputs, so that we can say where they did, and what they raise is a Fault."""
+    """A pass: they may write to their inputs, so that we can say where, and what they raise is a Fault."""
 
     def exposed(call: Call) -> Node:
         def run(*values: object) -> None:

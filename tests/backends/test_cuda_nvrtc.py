@@ -15,8 +15,6 @@ from support import ranker
 import miniflow as mf
 from miniflow.backends import cache
 from miniflow.backends.cuda import backend, emit, nvrtc
-
-
 from miniflow.testing.references import known
 from miniflow.testing.sampling import Case
 from miniflow.testing.trial import Trial

@@ -161,7 +161,7 @@ class Emitter(Values):
 
     def dot(self, dot: tree.Dot) -> None:
         """A call of the product routine, with a frame of its own on the stack."""
-        b, words = self.ir, []
+        b, words = self.ir, list[Any]()
         for tile in (dot.a, dot.b, dot.out):
             words += b.ptrtoint(self.address(tile.buffer, tile.index), I64), self.value(tile.stride)
         words += [I64(int(dot.a.transposed)), I64(int(dot.b.transposed)), b.zext(self.value(dot.adds), I64)]

@@ -1,4 +1,4 @@
-"""Machine code for routines: compiled once, kept on disk, and unloaded once no plan has used it for a while."""
+"""Machine code for routines: compiled once, kept on disk, and unloaded a while after its last plan."""
 
 import functools
 import itertools

@@ -79,7 +79,7 @@ def handle() -> int:
     with cache.compiling:
         if not _current.value:
             work = machine_code.load_own(of_address, tape.work).address
-            os.register_at_fork(after_in_child=lambda: _current.value and _start(threads(), work))
+            os.register_at_fork(after_in_child=lambda: _start(threads(), work))
             _start(_chosen_threads() or usable_cores(), work)
     return ctypes.addressof(_current)
 

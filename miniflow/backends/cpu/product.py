@@ -1,8 +1,8 @@
 """`dot` on the CPU, written in the kernel language. One routine for each float type serves every shape.
 
-A tile of the result stays in registers while the depth goes by: each step loads one row of `b`, and multiplies
-it by one number from each of the tile's rows of `a`. Rows past the edge repeat the last one, and a tile that
-would reach past the last column starts earlier instead, so that only narrow results need a mask.
+A tile of the result stays in registers while the depth goes by: each iteration loads one row of `b`, and
+multiplies it by one number from each of the tile's rows of `a`. Rows past the edge repeat the last one, and a
+tile that would reach past the last column starts earlier instead, so that only narrow results need a mask.
 """
 
 from dataclasses import dataclass
@@ -125,7 +125,7 @@ def by_tiles(
 
 @helper
 def inner_products(a: Any, b: Any, out: Any, shape: Any, adds: bool, tall: bool) -> None:
-    """For an `a` and a transposed `b` that both run along the depth: six sums at a time, or for one row four."""
+    """For an `a` and a `b` that both run along the depth: six sums at a time, or for one row four."""
     rows, columns, depth = shape
     downs, acrosses = (TWO, THREE) if tall else (ONE, FOUR)
     for column in range(0, columns, len(acrosses)):
@@ -179,7 +179,7 @@ def product(a: Any, b: Any, out: Any, shape: Any, adds: bool, tiling: Tiling) ->
     elif along_depth and (8 * rows < depth or 4 * columns < tiling.widths[-1]) and rows * depth < 2**16:
         inner_products(a, b, out, shape, adds, True)
     else:
-        # Rows of `b` that lie far apart evict each other, so many rows of `a` get a copy, and few take them in turn.
+        # Rows of `b` that lie far apart evict each other: many rows of `a` get a copy, and few a short step.
         far = b[2] > 8 * widest or (b[2] > widest and not b[2] & 127)
         packs = b[3] != 1 or (far and rows > 4 * ROWS and columns >= widest)
         step = 32 if b[2] > 256 and not packs else tiling.depth

@@ -50,9 +50,9 @@ def equal_offsets(first: Any, second: Any) -> None:
 
 
 def routine_of(function: Callable[..., object], dtypes: tuple[str | None, ...]) -> Routine | None:
-    """None unless it is miniflow's own, and in the kernel language. A dtype stands for an array, and None for a size.
+    """None unless it is miniflow's own, and in the kernel language. `dtypes` has None for each size.
 
-    The routine takes each size, or each array and its length; then its failure's code, and the slot of its result.
+    The routine takes each size, or each array and its length; then its failure's code and its result's slot.
     """
     is_check = isinstance(function, Check)
     function = function.condition if isinstance(function, Check) else function

@@ -1,4 +1,4 @@
-"""The native loop that runs a tape of tasks, and the loop of a worker thread. Both are in the kernel language.
+"""The loop that runs a tape of tasks, and the loop of a worker thread, both in the kernel language.
 
 Names in capitals are the offsets in bytes of 64-bit words. In the pool, each writer has its own cache line.
 """
@@ -38,7 +38,7 @@ def run_chunk(task: int, frame: int, chunk: int, worker: int) -> None:
 
 @helper
 def share_of(task: int, frame: int, seat: int, sharing: int) -> tuple[int, int]:
-    """A seat's range of a task's chunks. It is the same in every task, so rows stay on the core that wrote them."""
+    """A seat's range of chunks. It is alike in every task, so rows stay on the core that wrote them."""
     chunks, turn = size_of(task, frame, 0), peek(task + WAVE_SIZE) % max(sharing, 1)
     turn = turn if chunks < sharing else 0  # small tasks go round the seats
     return (chunks * seat + turn) // max(sharing, 1), (chunks * (seat + 1) + turn) // max(sharing, 1)

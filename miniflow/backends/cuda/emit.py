@@ -49,6 +49,7 @@ class Emitter:
 
     def function(self, name: str, block: tree.Block) -> str:
         written = {buffer for buffer, writes in tree.accesses(block) if writes}
+        vector = self.routine.vector
         parameters = ["i64* status", "i64 chunks", "i64 stride"]
         for parameter in self.routine.parameters:
             type = TYPES[parameter.dtype]
@@ -61,9 +62,7 @@ class Emitter:
         with self.braces(
             f'extern "C" __global__ void __launch_bounds__({MAX_TEAM}) {name}({", ".join(parameters)})'
         ):
-            self.line(
-                f"const int V = {self.routine.vector}, team = {self.team or 'blockDim.x'}, lane = threadIdx.x;"
-            )
+            self.line(f"const int V = {vector}, team = {self.team or 'blockDim.x'}, lane = threadIdx.x;")
             self.line("const i64 chunk = (i64)blockIdx.x * blockDim.y + threadIdx.y;")
             if name == "body":
                 self.line("if (chunk >= chunks) return;")

@@ -76,7 +76,8 @@ class TeamSchedule(Schedule):
         b, rows = self.b, self.group.rows
         offsets, count = self.symbols.offsets(rows), self.symbols.size(rows.parent)
         if self.group.launches[0].kind == "sequence":
-            with b.loop(*self.share(count)) as sequence:
+            first, last = self.share(count)
+            with b.loop(first, last) as sequence:
                 emit(Item(b.load(offsets, sequence), b.load(offsets, sequence + 1), sequence, whole=True))
             return
         # Chunks share out a line on which each sequence takes one place, followed by one for each row.
