@@ -372,8 +372,9 @@ class Emitter(Values):
 
     def require(self, statement: tree.Require) -> None:
         b, failed = self.ir, self.apply("not", BOOL, self.value(statement.condition))
-        varying = statement.condition.varying
-        with b.if_then(self.any(failed := self.active(failed)) if varying else failed, likely=False):
+        if varying := any(expr.varying for expr in tree.expressions_in(statement)):
+            failed = self.active(self.vector(failed))
+        with b.if_then(self.any(failed) if varying else failed, likely=False):
             assert statement.code
             code, *values = map(self.value, (statement.code, *statement.values))
             if varying:
