@@ -52,6 +52,8 @@ def compute(b: Builder, op: str, *values: Value, condition: Expr | None = None) 
     if floats := [expr for expr in exprs if is_float(expr.dtype) and not expr.narrow]:
         return build(common_dtype(*floats))
     if not (op in _ON_FLOATS or any(isinstance(v, float) for v in values) or any(e.narrow for e in exprs)):
+        if op in ("lt", "le", "gt", "ge", "min", "max"):
+            _check_range(*values)
         return build(common_dtype(*values))
     if b.real == "float64" or all(expr.dtype == BOOL for expr in exprs):
         return build(b.real)
@@ -75,6 +77,7 @@ def binary(b: Builder, op: str, left: Value, right: Value, where: str) -> Value:
         raise CompileError("`//`, `%` and the bit operators work only on integers")
     if op in ("and", "or", "xor"):
         return apply(op, left, right)
+    _check_range(right, *([] if op == "shl" else [left]))
     x, y = b.let(cast(left, INT)), b.let(cast(right, INT))
     if op in ("shl", "shr"):
         if (count := b.definitions.get(y, y)).op == "and" and count.args[1].constant == 63:
@@ -92,6 +95,13 @@ def binary(b: Builder, op: str, left: Value, right: Value, where: str) -> Value:
     return apply("div", x, y) - below if op == "floordiv" else rest + select(below, y, 0)
 
 
+def _check_range(*values: Value) -> None:
+    """A larger constant may wrap around in a sum or a product, but not where its size decides the result."""
+    for value in values:
+        if isinstance(value, int) and not -(2**63) <= value < 2**63:
+            raise CompileError(f"{value} does not fit an integer of 64 bits")
+
+
 def _is_positive(b: Builder, divisor: Expr) -> bool:
     """Spots `max(n, 1)`, which is how a body says that its division cannot fail."""
     value = b.definitions.get(divisor, divisor)
@@ -106,11 +116,10 @@ def to_integer(b: Builder, value: Expr, where: str) -> Expr:
 
 
 def fold(op: str, left: float, right: float) -> float:
-    """Arithmetic on constants, where it differs from Python's own."""
+    """Arithmetic on constants: Python's own, but for a float divided by zero."""
     try:
-        result = getattr(operator, op)(left, right)
+        return getattr(operator, op)(left, right)
     except ZeroDivisionError:
         if op != "truediv":
             raise
         return math.copysign(math.inf, right) * left
-    return cast(result, INT).value if type(result) is int else result

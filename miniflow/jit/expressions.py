@@ -299,6 +299,8 @@ class ExpressionTranslator:
         if function in MATH_FUNCTIONS:
             if len(args) != (2 if MATH_FUNCTIONS[function] == "pow" else 1):
                 raise CompileError(f"`{ast.unparse(node)}` has too many or too few arguments")
+            if function is math.floor and not is_float(self.b.typed(self.number(args[0])).dtype):
+                return cast(args[0], INT)  # a float would drop its last digits
             return compute(self.b, MATH_FUNCTIONS[function], *map(self.number, args))
         return self.builtin(function, args, node)
 
