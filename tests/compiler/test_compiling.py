@@ -70,3 +70,18 @@ def test_the_run_after_ctrl_c_works(tmp_path):
         print(attempt > 0, result.tolist())
     """
     assert run_python(code, MINIFLOW_CACHE_DIR=str(tmp_path)) == "True [[4.0, 0.0]]"
+
+
+def test_a_last_vector_of_one_lane_compiles():
+    """LLVM 22 aborts the process on this graph if that lane is taken out by a shuffle."""
+    x = np.random.default_rng(0).normal(size=(5, 33))
+
+    def graph(x):
+        return L.softmax(x), L.tanh(x), L.sigmoid(x), L.sequence_softmax(L.sigmoid(x))
+
+    with mf.Program() as program:
+        outs = graph(mf.data("x", [-1, 33], "float64", 1))
+    results = mf.Executor().run(program, {"x": mf.LoDTensor(x, [[0, 5]])}, outs)
+    gates = 1 / (1 + np.exp(-x))
+    expected = np.exp(x) / np.exp(x).sum(1)[:, None], np.tanh(x), gates, np.exp(gates) / np.exp(gates).sum(0)
+    assert_allclose([*map(np.asarray, results)], expected)

@@ -252,7 +252,7 @@ class Emitter(Values):
         if whole_line and buffer in self.streamed:
             self.stream(value, address, size)
         elif self.short_tail(index):
-            value = self.first_lanes(self.tail_lanes, value, value)
+            value = self.some_lanes(value, 0, self.tail_lanes)
             b.store(value, b.bitcast(address, value.type.as_pointer()), align=size)
         elif self.is_plain(buffer, index):
             if index.varying and self.mask:

@@ -182,7 +182,14 @@ class Values:
 
     def reduce(self, op: str, dtype: str, vector: Any) -> Any:
         """Combine the lanes pairwise, in a fixed order."""
-        while (half := vector.type.count // 2) > 0:
-            picks = (ir.VectorType(I32, half)([I32(start + i) for i in range(half)]) for start in (0, half))
-            vector = self.apply(op, dtype, *(self.ir.shuffle_vector(vector, vector, pick) for pick in picks))
-        return self.ir.extract_element(vector, I32(0))
+        if not (half := vector.type.count // 2):
+            return self.some_lanes(vector, 0, 1)
+        combined = self.apply(op, dtype, *(self.some_lanes(vector, start, half) for start in (0, half)))
+        return self.reduce(op, dtype, combined) if half > 1 else combined
+
+    def some_lanes(self, vector: Any, start: int, count: int) -> Any:
+        """A single lane comes as a scalar: LLVM 22 can abort while it optimises a shuffle into one lane."""
+        if count == 1:
+            return self.ir.extract_element(vector, I32(start))
+        picks = ir.VectorType(I32, count)([I32(start + lane) for lane in range(count)])
+        return self.ir.shuffle_vector(vector, vector, picks)
