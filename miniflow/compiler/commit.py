@@ -12,21 +12,24 @@ from miniflow.jit.tensor import Storage, Tensor
 
 def update_in_place(graph: Graph) -> Graph:
     """Let an update's launches write the state itself instead of a copy, where nothing can tell."""
-    nodes, users = list(graph.nodes), defaultdict[Storage, list[int]](list)
+    nodes = list(graph.nodes)
+    users, writers = defaultdict[Storage, list[int]](list), defaultdict[Storage, list[int]](list)
     updates: dict[Operation | None, dict[Storage, Storage]] = defaultdict(dict)  # each copy's state
     for index, node in enumerate(nodes):
         for storage in {*node.reads, *node.writes}:
             users[storage].append(index)
+        for storage in node.writes:
+            writers[storage].append(index)
         if isinstance(node, Copy) and commits(node):
             updates[node.operation][node.source.storage] = node.target.storage
     in_place: dict[Operation | None, set[Storage]] = {}
     for operation, states in reversed(updates.items()):
         places = sorted({index for storage in states for index in users[storage]})
         moved = [index for index in places if not states.keys().isdisjoint(nodes[index].writes)]
-        touched = {
-            s for index in moved for s in nodes[index].reads + nodes[index].writes if s.kind != "state"
-        }
-        involved = sorted({i for storage in touched for i in users[storage] if moved and i >= moved[0]})
+        outputs = {s for index in moved for s in nodes[index].writes if s.kind != "state"}
+        later = [i for storage in outputs for i in users[storage]]
+        later += [i for index in moved for s in nodes[index].reads if s.kind != "state" for i in writers[s]]
+        involved = sorted({index for index in later if index >= moved[0]})
         if _can_move([nodes[index] for index in involved], operation, states, in_place):
             in_place[operation] = set(states.values())
             for index in places:

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from miniflow.compiler.graph import Graph
-from miniflow.compiler.nodes import Bind, Group, Launch, Node, Operand, commits
+from miniflow.compiler.nodes import Bind, Call, Group, Launch, Node, Operand, commits
 from miniflow.compiler.sizes import Sizes
 from miniflow.jit.tensor import Storage
 
@@ -25,6 +25,27 @@ class _Access:
 def same_domain(group: Group, launch: Launch, sizes: Sizes) -> bool:
     with_lod = launch.needs_lod and any(member.needs_lod for member in group.launches)
     return (sizes.lods if with_lod else sizes.counts).same(group.rows, launch.rows)
+
+
+def hoist_preparations(graph: Graph) -> Graph:
+    """Move forward what needs no row of the batch, such as packing a weight, so that it parts no group."""
+    nodes: list[Node] = []
+    front, early, late = 0, set[Storage](), set[Storage]()  # what moved launches write; what others touch
+    for node in graph.nodes:
+        movable = (
+            isinstance(node, Launch) and not commits(node) and (node.rows.size == 1 or _runs_alone(node))
+        )
+        known = all(s in early or s.kind in ("state", "constant") for s in node.reads if s not in node.writes)
+        if movable and known and late.isdisjoint(node.writes):
+            nodes.insert(front, node)
+            front += 1
+            early.update(node.writes)
+        else:
+            nodes.append(node)
+            front = len(nodes) if isinstance(node, Bind | Call) else front
+            late.update(node.reads, node.writes)
+            early.difference_update(node.writes)
+    return graph.with_nodes(nodes)
 
 
 def group_singly(graph: Graph) -> Graph:

@@ -10,7 +10,7 @@ from miniflow.compiler.checks import check_bounds, check_nan
 from miniflow.compiler.commit import commit_last, launch_copies, snapshot_state, update_in_place
 from miniflow.compiler.dead_code import drop_dead_code
 from miniflow.compiler.declare import declare
-from miniflow.compiler.fusion import fuse, group_singly, mark_private
+from miniflow.compiler.fusion import fuse, group_singly, hoist_preparations, mark_private
 from miniflow.compiler.graph import Graph, Pass
 from miniflow.compiler.lowering import gather_waves, lower
 from miniflow.compiler.nodes import Group
@@ -50,7 +50,7 @@ def passes(target: Target, options: Options) -> list[Pass]:
         launch_copies,
         drop_dead_code,
         commit_last,
-        *([fuse, recompute, drop_dead_code] if options.fuse else [group_singly]),
+        *([hoist_preparations, fuse, recompute, drop_dead_code] if options.fuse else [group_singly]),
         snapshot_state,
         *([mark_private] if options.fuse else []),
         *target.passes,

@@ -33,6 +33,9 @@ class Recomputer:
                 self.read_across.update(o.storage for o in node.operands if o.role.part != "own")
             else:
                 self.read_by_python.update(node.reads)
+        self.repeatable = {
+            node for node in self.order if isinstance(node, Launch) and self.is_repeatable(node)
+        }
 
     def rewritten(self, original: Group) -> Group:
         group, rewritten = Group([*original.launches]), list[Launch]()
@@ -83,7 +86,9 @@ class Recomputer:
             return None
         launch = self.writers[storage][0]
         if not (
-            isinstance(launch, Launch) and self.repeatable(launch) and same_domain(group, launch, self.sizes)
+            isinstance(launch, Launch)
+            and launch in self.repeatable
+            and same_domain(group, launch, self.sizes)
         ):
             return None
         if group.items == "ids" and launch.needs_lod:
@@ -94,7 +99,7 @@ class Recomputer:
             return None
         return launch if all(self.unchanged(read, launch, group) for read in launch.reads) else None
 
-    def repeatable(self, launch: Launch) -> bool:
+    def is_repeatable(self, launch: Launch) -> bool:
         """Whether a launch is cheap, and makes rows that stand in for those of all its outputs."""
         if launch.kind != "row" or launch.when:
             return False

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
+import gc
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -113,13 +115,26 @@ class Executor:
 
     def _plan(self, program: Program, fetch_list: list[Variable | str], key: tuple[Any, ...]) -> Plan:
         options = replace(self._options, last=(self._stopwatch.laps,)) if profiler.active else self._options
-        graph = pipeline.compiled(program, _fetches(program, fetch_list), self._backend, options)
-        plan = Plan(program, graph, self._backend, self._workspace)
+        with _collector_paused():
+            graph = pipeline.compiled(program, _fetches(program, fetch_list), self._backend, options)
+            plan = Plan(program, graph, self._backend, self._workspace)
         plan.watch = weakref.ref(program, partial(_drop, weakref.ref(self), key))
         self._plans[key] = plan
         if len(self._plans) > MAX_PLANS:
             self._plans.pop(next(iter(list(self._plans))), None)
         return plan
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes many objects that live on, and Python would search them for garbage again and again."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _drop(executor: weakref.ref[Executor], key: tuple[Any, ...], _: object) -> None:
