@@ -83,6 +83,23 @@ def checked_lod(levels: Iterable[ArrayLike], shape: tuple[int, ...]) -> LoD:
     return lod
 
 
+def lod_from_lengths(levels: Iterable[ArrayLike], shape: tuple[int, ...]) -> LoD:
+    all_lengths = integer_levels(levels)
+    lod: LoD = ()
+    count, fits = shape[0] if shape else -1, True
+    for lengths in reversed(all_lengths):
+        offsets = frozen(offsets_of(lengths))
+        unsigned = lengths.view(np.uint64)  # negative lengths are now the largest
+        fits &= offsets.item(-1) == count and (not len(lengths) or unsigned.item(unsigned.argmax()) <= count)
+        lod, count = (offsets, *lod), len(lengths)
+    if fits:
+        return lod
+    for lengths in all_lengths:
+        if (lengths < 0).any():
+            raise InvalidError(f"lengths cannot be negative, but are {show(lengths)}")
+    return checked_lod(lod, shape)
+
+
 def outermost(index: int, levels: Sequence[Offsets]) -> int:
     """The outermost sequence that holds an item of the last of these levels."""
     for offsets in reversed(levels):

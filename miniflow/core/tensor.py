@@ -19,7 +19,7 @@ from miniflow.core.lod import (
     Offsets,
     checked_lod,
     frozen,
-    integer_levels,
+    lod_from_lengths,
     offsets_of,
     ranges,
     regrouped,
@@ -56,11 +56,9 @@ class LoDTensor:
     @classmethod
     def from_lengths(cls, array: ArrayLike, levels: Iterable[ArrayLike]) -> Self:
         """Build from each level's sequence lengths, outermost first."""
-        all_lengths = integer_levels(levels)
-        for lengths in all_lengths:
-            if lengths.size and lengths.min() < 0:
-                raise InvalidError(f"lengths cannot be negative, but are {show(lengths)}")
-        return cls(array, [offsets_of(lengths) for lengths in all_lengths])
+        tensor = cls(array)
+        tensor._lod = lod_from_lengths(levels, tensor.data.shape) or tensor._lod
+        return tensor
 
     @classmethod
     def from_sequences(
