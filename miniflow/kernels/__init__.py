@@ -1,4 +1,4 @@
-"""How each op is computed. The files match those of `ops`; importing one registers its kernels."""
+"""How each op is computed. Importing a file registers its kernels."""
 
 import importlib
 import pkgutil

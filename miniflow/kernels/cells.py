@@ -1,4 +1,9 @@
-"""What the kernels of recurrent cells share. `order` is a sequence's row of `Blocks.order`."""
+"""What the kernels of recurrent cells share. `order` is a sequence's row of `Blocks.order`.
+
+A step of time is a matrix product and a gate helper, over the sequences of a block that are still alive. Only
+the current state is held in sorted order: the helpers read and write every other tensor at its own rows, so
+nothing is permuted. The weights' gradients are single products, after the loop.
+"""
 
 from dataclasses import dataclass
 from typing import Any
