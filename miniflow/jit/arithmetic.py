@@ -71,6 +71,13 @@ def binary(b: Builder, op: str, left: Value, right: Value, where: str) -> Value:
             lambda power, _: b.let(compute(b, "mul", power, factor)), range(1, right), factor
         )
         return (cast(powers, INT) if integers else powers) if right else 1 if integers else 1.0
+    if op == "pow" and integers:  # a float, since the exponent may be negative
+        power = b.let(compute(b, op, left, right))
+        b.require(
+            apply("lt", apply("abs", power), 2.0**53),
+            f"{where}: this power of integers is too large to be exact; make its base a float, or use `<<`",
+        )
+        return power
     if op not in _ON_INTEGERS:
         return compute(b, op, left, right)
     if not integers:

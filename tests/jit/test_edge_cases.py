@@ -318,3 +318,13 @@ def test_a_body_may_use_a_gradient_that_nobody_wants(body, wanted, device):
         assert mf.Executor(device).run(program, feed, grads)[0].tolist() == feed["yx"[wanted]]
     finally:
         mf.registry.remove_op("product")
+
+
+def power_of_three(x):
+    return 3**x
+
+
+def test_a_power_of_integers_is_exact_or_refused(device):
+    assert each(power_of_three, np.arange(34), device=device).tolist() == [3**k for k in range(34)]
+    with pytest.raises(mf.MiniflowError, match=r"test_edge_cases.py:\d+.*too large to be exact"):
+        each(power_of_three, np.array([39]), device=device)
