@@ -86,7 +86,8 @@ def dot(program: Program) -> str:
     for role, (fill, colour) in COLOURS.items():
         members = []
         for operation in (operation for operation in program.operations if operation.role == role):
-            shown = [v for v in made.get(operation, ()) if v not in operation.inference.side_outputs.values()]
+            hidden = set(operation.inference.side_outputs.values())
+            shown = [v for v in made.get(operation, ()) if v not in hidden]
             names = [v.name for v in shown if not v.name.startswith(operation.type) and role == "forward"]
             label = _label(operation.type, *_attrs(operation), *names, *map(_type, shown))
             members.append(f'  {nodes[operation]} [label={label}, fillcolor="{fill}", color="{colour}"]')
