@@ -7,9 +7,16 @@ from miniflow.testing import NESTED, Sample, Value, floats, ints, ragged, refere
     "sequence_log_softmax",
     Sample(ragged(floats(40), [[1, 36, 3]])),
     Sample(ragged([[900.0], [901.0], [3.0], [-200.0], [0.5], [-1.0], [2.0]], NESTED)),
+    Sample(ragged(floats(12, 19), [[1, 0, 11]])),
 )
 def sequence_log_softmax(x: Value) -> object:
-    return x.map(lambda s: s - s.max() - np.logaddexp.reduce(s - s.max()) if np.any(s != -np.inf) else s)
+    def log_softmax(scores: np.ndarray) -> np.ndarray:
+        if np.all(scores == -np.inf):
+            return scores
+        shifted = scores - scores.max(axis=0)
+        return shifted - np.logaddexp.reduce(shifted)
+
+    return x.map(log_softmax)
 
 
 @reference(

@@ -7,13 +7,15 @@ from miniflow.testing import NESTED, Sample, Value, floats, ragged, reference
     "sequence_softmax",
     Sample(ragged(floats(40), [[1, 36, 3]])),
     Sample(ragged([900.0, 901.0, -np.inf, -np.inf, 0.5, -1.0, 2.0], NESTED)),
+    Sample(ragged(floats(12, 19), [[1, 0, 11]])),
+    Sample(ragged(floats(7, 2, 3), NESTED)),
 )
 def sequence_softmax(x: Value) -> object:
     def softmax(scores: np.ndarray) -> np.ndarray:
         if np.all(scores == -np.inf):
             return np.zeros_like(scores)
-        weights = np.exp(scores - scores.max())
-        return weights / weights.sum()
+        weights = np.exp(scores - scores.max(axis=0))
+        return weights / weights.sum(axis=0)
 
     return x.map(softmax)
 
