@@ -53,7 +53,7 @@ def test_fault_in_a_launch_size(monkeypatch):
         ("value;\n    __syncthreads();", "value;", "a race"),
         ("if (distance < width)", "if (distance < width && threadIdx.x)", "others never reach"),
         ("(from + index);", "(from + index + 1);", "a misaligned access"),
-        ("from[index + k]", "from[index + k + 1000]", "out of bounds"),
+        ("from[index + k]", "from[index + k + (1LL << 40)]", "out of bounds"),  # past any other array
         ("a + b; }", "a + b + (1 << ((int)b + 40)); }", "undefined behaviour"),
     ],
     ids=["missing barrier", "divergent shuffle", "misaligned vector", "stray load", "wide shift"],

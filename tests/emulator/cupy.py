@@ -30,6 +30,12 @@ def matmul(x, y, *, out=None):
 class Stream:
     ptr = 0
 
+    def record(self, event=None):
+        return event or Event()
+
+    def wait_event(self, event):
+        pass
+
     def synchronize(self):
         synchronize()
 
@@ -76,7 +82,9 @@ cuda = SimpleNamespace(
     alloc_pinned_memory=PinnedMemoryPointer,
     Stream=Stream,
     get_current_stream=lambda: Stream(),
-    driver=SimpleNamespace(launchKernel=machine.machine().launch, CUDADriverError=CUDARuntimeError),
+    driver=SimpleNamespace(
+        CUDADriverError=CUDARuntimeError, ctxGetCurrent=lambda: 0, launchKernel=machine.machine().launch
+    ),
     runtime=SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
         deviceSynchronize=synchronize,
