@@ -27,6 +27,7 @@ class Frame:
         self.offsets: dict[Dim, Offsets] = {}  # on the host
         # By the code that a task reports, what to call with its two values. If it returns, all is well.
         self.handlers: list[Callable[[int, int], object]] = [lambda *_: None]
+        self.resized = True  # whether a feed's sizes have changed since the last whole run
         self._placed_offsets: dict[Dim, Array] = {}
         self._slots: dict[object, int] = {}
         self._task_slots: dict[Task, list[int]] = {}

@@ -186,10 +186,13 @@ class Result:
         self.shape: tuple[int, ...] | None = None
 
     def __call__(self) -> None:
-        frame = self.frame
-        if (shape := self.sizes(frame.words)) != self.shape:
+        if (shape := self.sizes(self.frame.words)) != self.shape:
             self.resize(shape)
-        frame.arrays[self.storage] = array = self.make(shape, self.dtype)
+        self.allocate()
+
+    def allocate(self) -> None:
+        frame = self.frame
+        frame.arrays[self.storage] = array = self.make(self.shape, self.dtype)
         frame.words[self.slot] = frame.device.address(array)
 
     def resize(self, shape: tuple[int, ...]) -> None:

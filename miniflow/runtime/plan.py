@@ -19,7 +19,7 @@ from miniflow.core.program import Program
 from miniflow.core.registry import registry
 from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor
-from miniflow.jit.tensor import Storage
+from miniflow.jit.tensor import Storage, Tensor
 from miniflow.runtime.feeds import Feed
 from miniflow.runtime.frame import Frame
 from miniflow.runtime.memory import Layout, Result, Table, Workspace
@@ -44,6 +44,7 @@ class Plan:
         self.frame = frame = Frame(backend.device)
         lifetimes = self._enter_in_frame(graph)
         self._owned: list[object] = []  # what holds memory
+        self._sizing: list[Action] = []  # what computes or compares sizes in Python
         early, actions = self._actions(graph, lifetimes, new_result)
 
         fed = {storage.source for storage in lifetimes if storage.kind == "feed"} | graph.sizes.feeds
@@ -58,6 +59,8 @@ class Plan:
         self.changes = -1  # of the scope, when what is kept was last computed
         self.watch: object = None  # the executor's weak reference to the program
         self.calls = [*early, *self._calls(actions)]
+        sized_by_feeds = not (self._stale or _sized_by_data(graph))
+        self.repeat_calls = self._without_sizing(self.calls) if sized_by_feeds else self.calls
         weakref.finalize(self, _release, frame).atexit = False
 
     def _enter_in_frame(self, graph: Graph) -> dict[Storage, tuple[int, int]]:
@@ -117,7 +120,12 @@ class Plan:
                 actions.append(comparison(self.frame, item))
             elif not (item.compute is int and isinstance(item.sources[0], Dim)):
                 actions.append(computation(self.frame, item, graph.sizes.sources(item)))
+        self._sizing += filter(callable, actions)
         return actions
+
+    def _without_sizing(self, calls: list[Callable[[], object]]) -> list[Callable[[], object]]:
+        """The calls of a run whose feeds have the sizes of the last."""
+        return [c.allocate if isinstance(c, Result) else c for c in calls if c not in self._sizing]
 
     def _caller(self, call: Call) -> Call:
         function, getters, operation = (
@@ -178,13 +186,13 @@ class Plan:
                 words[self._stale] = self.changes != scope.changes
             words[FAILURE] = words[RESUME] = 0
             scope.changes += self.commits
-            for call in self.calls:
+            for call in self.calls if frame.resized else self.repeat_calls:
                 call()
                 while code := words[FAILURE]:
                     frame.handlers[code](words[FAILURE + 1], words[FAILURE + 2])
                     words[FAILURE] = 0
                     call()
-            self.changes = scope.changes
+            self.changes, frame.resized = scope.changes, False
             results = []
             for get, levels in self.results:  # `LoDTensor.trusted` spelt out, as calls dominate a small run
                 result = object.__new__(LoDTensor)
@@ -225,6 +233,11 @@ def _is_fed(dim: Dim) -> bool:
     return not dim.compute or (
         dim.compute is int and isinstance(dim.sources[0], Dim) and _is_fed(dim.sources[0])
     )
+
+
+def _sized_by_data(graph: Graph) -> bool:
+    dims = (item for stage in graph.sizes.stages for item in stage.items if isinstance(item, Dim))
+    return any(isinstance(source, Tensor) for dim in dims for source in graph.sizes.sources(dim))
 
 
 def _bytes_of(storage: Storage) -> int:

@@ -57,16 +57,9 @@ def computation(frame: Frame, dim: Dim, sources: list[object]) -> Action:
     getters = [frame.host_getter(source) for source in sources]
     set_offsets = frame.offsets_setter(dim) if dim.ragged else None
     sequences = frame.getter(dim.parent if dim.ragged else None)
-    repeatable = not any(isinstance(source, Tensor) for source in sources)
-    last: list[object] = [None]
 
     def bind() -> None:
         given = [get() for get in getters]
-        if repeatable:  # frozen offsets are views of bytes
-            seen = [sequences(), *(getattr(item, "base", item) for item in given)]
-            if seen == last and dim.ragged:
-                return
-            last.clear()
         try:
             value = compute(*given)
             if set_offsets:
@@ -83,7 +76,6 @@ def computation(frame: Frame, dim: Dim, sources: list[object]) -> Action:
                 raise InvalidError(f"a size must be from 0 to 2**63, but is {value}")
         except Exception as error:
             raise blamed(error, dim.origin)  # noqa: B904
-        last[:] = seen if repeatable else ()
 
     return bind if dim.ragged else native(frame, compute, sources, slot, bind)
 
