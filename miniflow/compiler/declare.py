@@ -38,7 +38,7 @@ def declare(program: Program, fetches: Sequence[Variable], device: Device, libra
     if updates and program.for_test:
         raise InvalidError(f"a program for inference changes no state, but has {updates[0].producer}")
     operations, reached = program.needed([*fetches, *updates])
-    recorder = Recorder(device, None if updates else Dim("whether the parameters are new"))
+    recorder = Recorder(device, None if updates else Dim("whether the parameters are new"), operations)
     declaration = _Declaration(recorder, library, program.for_test, reached)
     for leaf in program.feeds + program.parameters:
         kind = "state" if isinstance(leaf, Parameter) else "feed"

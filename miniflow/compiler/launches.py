@@ -44,8 +44,10 @@ def _check_key_range(rows: int, height: int) -> None:
 class Recorder:
     """Collects the nodes that kernels declare. A body is translated once for each kind of arguments."""
 
-    def __init__(self, device: Device, stale: Dim | None = None) -> None:
-        self.device, self.stale = device, stale
+    def __init__(
+        self, device: Device, stale: Dim | None = None, operations: Sequence[Operation] = ()
+    ) -> None:
+        self.device, self.stale, self.operations = device, stale, operations
         self.sparse: dict[Storage, SparseRows] = {}
         self.nodes: list[Node] = []
         self.operation: Operation | None = None

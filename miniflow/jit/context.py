@@ -32,6 +32,7 @@ class Recorder(Protocol):
     """Takes down what a kernel declares."""
 
     device: Device
+    operations: Sequence[Operation]
     sparse: dict[Storage, SparseRows]
     stale: Dim | None  # in a program that changes no state: 1 in a run whose parameters are new, else 0
 
@@ -60,6 +61,11 @@ class Context(context.Context[Tensor]):
     def on_host(self) -> bool:
         """Whether tensors are in the host's memory. Elsewhere, `xp` has routines that outrun a body."""
         return self.xp is np
+
+    @property
+    def operations(self) -> Sequence[Operation]:
+        """All that this run carries out."""
+        return self._recorder.operations
 
     def when_changed(self, tensor: Tensor) -> Dim | None:
         """For a parameter that this program leaves alone: a size for `when=` that says it is new."""

@@ -43,6 +43,6 @@ def dropout(ctx: jit.Context) -> None:
     else:
         scale = 1 / (1 - probability) if probability < 1 else 0.0
         # Ranks that train one model share the seed, but must not share masks.
-        together = any(first.op is c_sync_state for first in ctx.operation.inputs["X"].program.operations[:1])
+        together = ctx.operations[0].op is c_sync_state
         seed, rank = ctx.input("Seed").reshape(), world().rank if together else 0
         drop(x, seed, rank, round(probability * 2**32), scale, out=ctx.output("Out"))

@@ -107,9 +107,12 @@ def job_dropout():
 
     with mf.Program(seed=0) as program:
         kept = L.dropout(mf.data("x", [-1, 64]))
-        parallel(mf.optimizer.SGD)(0.1).minimize(L.mean(L.fc(kept, 1)))
-    (mask,) = mf.Executor().run(program, {"x": np.ones((1, 64))}, [kept])
-    assert len(set(MPI.COMM_WORLD.allgather(mask.data.tobytes()))) == 2
+        loss = L.mean(L.fc(kept, 1))
+    for trained in (program.clone(), program):
+        with trained:
+            parallel(mf.optimizer.SGD)(0.1).minimize(loss)
+        (mask,) = mf.Executor().run(trained, {"x": np.ones((1, 64))}, [kept])
+        assert len(set(MPI.COMM_WORLD.allgather(mask.data.tobytes()))) == 2
 
 
 @needs_mpi
