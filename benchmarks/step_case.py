@@ -60,8 +60,10 @@ def step_case(name: str, model: Model, size: int, one_hot: bool) -> Case:
 
 def inputs(model: Model, sizes: Sequence[int]) -> Inputs:
     rng = np.random.default_rng(0)
+    # Tables start small. Otherwise one step's change is near float32's last digit, and cannot be compared.
+    scales = dict.fromkeys(model.tables.values(), 0.01)
     parameters = {
-        name: normal(rng, *shape) * (shape[0] ** -0.5 if name.endswith(".w") else 0.1)
+        name: normal(rng, *shape) * (shape[0] ** -0.5 if name.endswith(".w") else scales.get(name, 0.1))
         for name, shape in model.shapes.items()
     }
     return Inputs(parameters, [model.batch(rng, size) for size in sizes])
