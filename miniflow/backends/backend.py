@@ -38,7 +38,10 @@ class Backend:
         return self
 
     def tape(self, waves: Sequence[Wave], frame: Frame) -> Callable[[], object]:
-        """A function that runs these waves in turn, up to the first failure, which it leaves in the frame."""
+        """A function that runs these waves in turn, up to the first failure, which it leaves in the frame.
+
+        On a device with NumPy arrays, its next call must resume after the task that failed.
+        """
         raise NotImplementedError
 
     def wait(self) -> list[Callable[[], object]]:

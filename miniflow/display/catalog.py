@@ -23,7 +23,7 @@ This page is generated: `python -m miniflow ops --markdown > docs/ops.md` writes
 parameters. An op that no function calls directly is shown as `mf.append_op(type, inputs, attrs)`, with its
 required arguments. That form suits every op, and returns a variable for each output slot.
 
-The table gives the dtypes that each device has kernels for. The CUDA kernels have not run on a real GPU."""
+The table gives the dtypes that each device has kernels for."""
 
 
 def _ops() -> list[Op]:
