@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -29,6 +30,7 @@ class Code:
 _loaded: WeakValueDictionary[str, Code] = WeakValueDictionary()
 _recent: deque[Code] = deque(maxlen=RECENT)
 _numbers = itertools.count()
+_llvm = threading.Lock()  # held for a whole module, so that the other thread is free to write the next
 
 
 def _machine(cpu: Target) -> Any:
@@ -68,21 +70,26 @@ def compile_for(cpu: Target, routine: Routine, assembly: bool = False) -> Any:
     """An object file, or its assembly."""
     import llvmlite.binding as llvm
 
-    machine, module = _machine(cpu), llvm.parse_assembly(source(routine), llvm.create_context())
-    module.triple, module.data_layout = cpu.triple, str(machine.target_data)
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_interleaving = False  # lanes say where
-    builder = llvm.create_pass_builder(machine, tuning)
-    builder.getModulePassManager().run(module, builder)
-    return machine.emit_assembly(module) if assembly else machine.emit_object(module)
+    text = source(routine)
+    with _llvm:
+        machine, module = _machine(cpu), llvm.parse_assembly(text, llvm.create_context())
+        module.triple, module.data_layout = cpu.triple, str(machine.target_data)
+        tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+        tuning.loop_vectorization = tuning.slp_vectorization = False  # `lanes` loops say where
+        tuning.loop_interleaving = False
+        builder = llvm.create_pass_builder(machine, tuning)
+        builder.getModulePassManager().run(module, builder)
+        return machine.emit_assembly(module) if assembly else machine.emit_object(module)
 
 
-def _load(key: str, routine: Callable[[], Routine], needs: dict[str, Code]) -> Code:
+def _image(key: str, routine: Callable[[], Routine]) -> bytes:
+    return cache.fetch(key, lambda: compile_for(target(), routine()))
+
+
+def _linked(image: bytes, needs: dict[str, Code]) -> Code:
     import llvmlite.binding as llvm
 
-    builder = llvm.JITLibraryBuilder().add_object_img(
-        cache.fetch(key, lambda: compile_for(target(), routine()))
-    )
+    builder = llvm.JITLibraryBuilder().add_object_img(image)
     for name, code in needs.items():
         builder.import_symbol(name, code.address)
     library = builder.add_current_process().export_symbol("entry").link(_linker(), str(next(_numbers)))
@@ -95,7 +102,11 @@ def _load_all(wanted: dict[str, tuple[Callable[[], Routine], dict[str, Code]]]) 
         found = {key: code for key in wanted if (code := _loaded.get(key))}
         if missing := [key for key in wanted if key not in found]:
             # LLVM compiles one module at a time, but meanwhile Python can write the next.
-            codes = cache.in_background([functools.partial(_load, key, *wanted[key]) for key in missing], 2)
+            images = cache.in_background([functools.partial(_image, k, wanted[k][0]) for k in missing], 2)
+            links = [
+                functools.partial(_linked, i, wanted[k][1]) for k, i in zip(missing, images, strict=True)
+            ]
+            codes = cache.in_background(links, 1)
             found.update(zip(missing, codes, strict=True))
             _loaded.update(found)
             _recent.extend(codes)
@@ -111,8 +122,10 @@ def load_own(build: Callable[..., Routine], *arguments: object) -> Code:
 
 def load(routines: Iterable[Routine]) -> dict[Routine, Code]:
     keys, wanted = {}, {}
-    for routine in dict.fromkeys(routines):
-        keys[routine] = key = cache.key(_toolchain(), printer.show("entry", routine))
+    texts = {routine: printer.show("entry", routine) for routine in dict.fromkeys(routines)}
+    # Longest first, so that each is written in less time than the one before it takes to compile.
+    for routine in sorted(texts, key=lambda routine: -len(texts[routine])):
+        keys[routine] = key = cache.key(_toolchain(), texts[routine])
         dtypes = {s.out.buffer.dtype for s in tree.walk(routine.block) if isinstance(s, tree.Dot)}
         needs = {f"dot_{dtype}": load_own(product.routine, dtype, target().tile_bytes) for dtype in dtypes}
         wanted[key] = (lambda routine=routine: routine), needs
