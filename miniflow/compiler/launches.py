@@ -25,6 +25,7 @@ from miniflow.jit.context import SparseRows
 from miniflow.jit.function import Function, launcher
 from miniflow.jit.language import In, Out, Scatter, SeqIn, SeqOut, SeqSum, Shared, Siblings, Sum, View
 from miniflow.jit.tensor import MAX_LOCAL, WIDE, Storage, Tensor
+from miniflow.jit.tree import parts_of
 
 _ONLY_IN = {
     SeqOut: ("sequence",),
@@ -124,7 +125,8 @@ class Recorder:
             raise CompileError(f"{function.name} has no In or Out tensor to take its rows from; pass over=")
         rows, kind = over or max(own, key=lambda dim: dim.ragged), function.kind
         body = self._translated(function, [_type_of(argument, operands, kind) for argument in given], real)
-        launch = Launch(body, kind, rows, _run_time(given), real, self.operation, when=condition)  # type: ignore[arg-type]
+        arguments = _run_time([*_with_dims(body, given)])
+        launch = Launch(body, kind, rows, arguments, real, self.operation, when=condition)  # type: ignore[arg-type]
         launch.cost = None if cost is None else as_dim(cost)
         if launch.needs_lod:
             _ = rows.parent
@@ -258,6 +260,14 @@ def _argument(function: Function, parameter: inspect.Parameter, value: Any, real
 
 def _run_time(given: list[Any]) -> tuple[Operand | Number | None, ...]:
     return tuple(item if isinstance(item, Operand | Number) else None for item in given)
+
+
+def _with_dims(body: Body, given: list[Any]) -> Iterator[Any]:
+    """Integers that the size of scratch depends on become dimensions, since memory is planned by those."""
+    sizes = set(parts_of(*body.scratch.values()))
+    for parameter, item in zip(body.parameters, given, strict=True):
+        counts = parameter in sizes and isinstance(item.value, int) and item.value >= 0
+        yield Number(as_dim(item.value), item.dtype) if counts else item
 
 
 def _type_of(item: Any, operands: list[Operand], kind: str) -> Any:

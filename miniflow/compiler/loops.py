@@ -10,15 +10,15 @@ from itertools import groupby
 
 from miniflow.compiler.nodes import Launch, Number, Operand, Task
 from miniflow.compiler.schedule import Item, Schedule, count_below
+from miniflow.compiler.scratch import terms_of
 from miniflow.compiler.sums import SUM_ROWS
-from miniflow.core.dims import ONE, as_dim
+from miniflow.core.dims import ONE
 from miniflow.jit import language
 from miniflow.jit.builder import Region
 from miniflow.jit.inlining import DISCARDED, Argument, inline
 from miniflow.jit.standard import ROW_MASK
 from miniflow.jit.tensor import MAX_LOCAL, Storage
 from miniflow.jit.tree import INT, ZERO, Buffer, Expr, apply, cast, computed_as
-from miniflow.jit.views import Window
 
 Run = list[Launch]  # one body, or per-element ones that share a loop
 
@@ -175,14 +175,9 @@ class Loops:
         given: dict[Expr | Buffer, Region | Expr] = {
             v: a for v in body.item.values() if (a := answers.get(v.value))
         }
-        views = zip(body.parameters, launch.arguments, strict=True)
-        widths = {
-            p.width: o.tensor.width for p, o in views if isinstance(p, Window) and isinstance(o, Operand)
-        }
         for buffer, size in body.scratch.items():
-            given[buffer] = self.schedule.scratch(
-                as_dim(size.constant) if size.constant else widths[size], buffer.dtype
-            )
+            terms = terms_of(launch, size, self.schedule.largest_block)
+            given[buffer] = self.schedule.body_scratch(launch, terms, buffer.dtype, answers.get("sequence"))
         code = partial(self.symbols.failure_code, self.group.launches.index(launch))
         return inline(self.b, body, arguments, given, code)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from miniflow.compiler.nodes import Group, Task
+from miniflow.compiler.nodes import Group, Launch, Task
+from miniflow.compiler.scratch import Term, largest
 from miniflow.compiler.sums import Sums
 from miniflow.compiler.symbols import Symbols
 from miniflow.core.dims import Dim
@@ -55,6 +56,15 @@ class Schedule:
     def scratch(self, size: Dim, dtype: str) -> Region:
         """A row that is too long for the stack, and that no other chunk uses meanwhile."""
         raise NotImplementedError
+
+    def body_scratch(self, launch: Launch, terms: list[Term], dtype: str, sequence: Expr | None) -> Region:
+        """Room for one of a body's `local`s, in the given sequence."""
+        return self.scratch(largest(terms), dtype)
+
+    @property
+    def largest_block(self) -> Dim:
+        """A `per_block` body sees no more rows than this."""
+        return self.group.rows
 
     def item_scratch(self, width: Dim, dtype: str) -> Region | None:
         """Room for all of an item's rows; None to keep them in the whole tensor."""

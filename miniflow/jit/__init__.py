@@ -27,4 +27,5 @@ from miniflow.jit.language import (
     row,
     sequence,
 )
+from miniflow.jit.sorting import argsort
 from miniflow.jit.tensor import Tensor

@@ -12,6 +12,7 @@ from miniflow.jit import language, printer, tree
 from miniflow.jit.builder import Builder
 from miniflow.jit.expressions import MATH_FUNCTIONS, Translation, is_number
 from miniflow.jit.function import Function
+from miniflow.jit.scratch import Bound
 from miniflow.jit.statements import Translator
 from miniflow.jit.tree import INT, Block, Buffer, Expr, apply, cast
 from miniflow.jit.views import Window
@@ -62,7 +63,7 @@ class Body:
     parameters: tuple[Window | Expr | None, ...]  # None for a constant, which is now part of the tree
     item: dict[object, Expr]  # the variables that stand for `row()` and its like
     locals: list[Buffer]
-    scratch: dict[Buffer, Expr]  # locals that are too large for the stack, with their sizes
+    scratch: dict[Buffer, Expr]  # locals that are not on the stack, each with its `Bound.most`
     block: Block
     results: tuple[Expr | float | None, ...]
     in_lanes: bool
@@ -72,6 +73,7 @@ class Body:
         statements = list(tree.walk(self.block))
         roots = [e for s in statements if not isinstance(s, tree.InBounds) for e in tree.expressions_in(s)]
         parts = set(tree.parts_of(*roots, *(r for r in self.results if isinstance(r, Expr))))
+        parts.update(tree.parts_of(*self.scratch.values()))
         kinds = set(map(type, statements))
         return Effects(
             can_fail=tree.Require in kinds,
@@ -112,11 +114,16 @@ def translate(
     """An argument is a ViewType, a NumberType or a constant. Float literals take the type `real`."""
     b, views = Builder(real, in_lanes=in_lanes), dict[object, Window]()
     item = {q: Expr("var", (), INT, in_lanes, q.__name__) for q in _ITEM[function.kind]}  # type: ignore[attr-defined]
-    translation = Translation(b, item, [], {})
+    translation = Translation(b, item, {}, {})
+    if length := item.get(language.length):
+        translation.sizes[length] = Bound(length, True)
 
     def argument(name: str, given: Any) -> Any:
         if isinstance(given, NumberType):
-            return Expr("var", (), tree.computed_as(given.dtype), given.varying, b.name(f"{name}_"))
+            number = Expr("var", (), tree.computed_as(given.dtype), given.varying, b.name(f"{name}_"))
+            if number.dtype == INT:
+                translation.sizes[number] = Bound(number, False)
+            return number
         if not isinstance(given, ViewType):
             return given
         if (key := name if given.part is None else given.part) not in views:
@@ -124,7 +131,7 @@ def translate(
             rows, width = (Expr("var", (), INT, value=f"{name}_{size}") for size in ("rows", "width"))
             width = width if given.width is None else cast(given.width, INT)
             views[key] = Window(Buffer(name, given.dtype), None if given.one_row else rows, width, width)
-            translation.widths.append(width)
+            translation.sizes.update({size: Bound(size, True) for size in (rows, width)})
             translation.aliases[views[key].buffer] = name if given.memory is None else given.memory
         return replace(views[key], role=given.role)
 

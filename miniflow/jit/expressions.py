@@ -6,7 +6,6 @@ import ast
 import functools
 import inspect
 import math
-import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,7 +17,7 @@ from miniflow.jit import arithmetic, language, tree
 from miniflow.jit.arithmetic import compute
 from miniflow.jit.builder import Builder, Region
 from miniflow.jit.function import Function
-from miniflow.jit.tensor import MAX_LOCAL
+from miniflow.jit.scratch import Bound, allocate, bound_of
 from miniflow.jit.tree import BOOL, INT, ZERO, Buffer, Expr, apply, cast, is_float
 from miniflow.jit.views import Element, UnwantedError, Window
 
@@ -46,7 +45,6 @@ _OPERATORS: dict[type, tuple[str, str]] = {
 _MATH = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "floor", "pow")
 MATH_FUNCTIONS = {getattr(module, n): n for module in (math, np) for n in _MATH if hasattr(module, n)}
 ITEM = (language.row, language.element, language.sequence, language.position, language.length)
-MAX_SCRATCH = 2**24  # elements of one `local`
 
 
 @dataclass(frozen=True)
@@ -66,11 +64,9 @@ class Translation:
 
     builder: Builder
     item: Mapping[object, Expr]  # what `row()` and its like give
-    widths: list[Expr]  # of the body's views
+    sizes: dict[Expr, Bound]  # that scratch can be as large as
     aliases: dict[Buffer, object]  # views of one tensor have the same value here
-    scratch: dict[Buffer, Expr] = field(
-        default_factory=dict
-    )  # locals too large for the stack, and their sizes
+    scratch: dict[Buffer, Expr] = field(default_factory=dict)  # as `Body.scratch`
     touched: list[tuple[Element, bool]] = field(default_factory=list)  # in this `lanes` loop; True if written
 
 
@@ -163,6 +159,8 @@ class ExpressionTranslator:
                 return functools.partial(self.row_of, owner)
             if name == "T":
                 return replace(owner, transposed=True)
+            if name == "dtype":
+                return owner.buffer.dtype
             if name in ("width", "size"):
                 return getattr(owner, name)
         if isinstance(owner, Expr | Window):
@@ -218,7 +216,10 @@ class ExpressionTranslator:
             start, stop = (self.integer(v, None) if v is not None else v for v in (part.start, part.stop))
             start, stop = start or ZERO, apply("min", stop, size) if stop else size
             self.b.block.append(tree.InBounds(start, cast(2**63 - 1, INT), self.where))
-            return self.b.let(first + start), self.b.let(apply("max", stop - start, 0))
+            count, sizes = self.b.let(apply("max", stop - start, 0)), self.translation.sizes
+            if count.op != "const":
+                sizes[count] = bound_of(size, sizes, self.b.definitions)
+            return self.b.let(first + start), count
 
         if view.rows:
             top, rows = cut(slices[0], view.top, view.rows)
@@ -286,6 +287,8 @@ class ExpressionTranslator:
             return self.call_helper(function, args, kwargs)
         if function is language.dot:
             return self.dot(*inspect.signature(function).bind(*args, **kwargs).args)
+        if function is language.local:
+            return self.local(*args, **kwargs)
         if kwargs:
             raise CompileError(f"`{ast.unparse(node.func)}` takes no keywords in a body")
         if isinstance(function, functools.partial) and function.func == self.row_of:
@@ -324,8 +327,6 @@ class ExpressionTranslator:
             return self.b.prefetch(args[0].row(self.b.typed(args[1])).region) if wanted else None
         if function is language.require:
             return self.b.require(self.truth(args[0]), *args[1:])
-        if function is language.local:
-            return self.local(*args)
         if function in (min, max):
             numbers = [*map(self.number, args[0] if len(args) == 1 else args)]
             if any(isinstance(number, Expr) for number in numbers):
@@ -345,22 +346,9 @@ class ExpressionTranslator:
             return compute(self.b, "cast" if function is float else "abs", value)
         return cast(value, BOOL) if function is bool else apply("ne", value, value)
 
-    def local(self, size: Any, width: Any = None) -> Window:
-        b, sizes = (
-            self.b,
-            [self.b.typed(self.number(n)) for n in ([size] if width is None else [size, width])],
-        )
-        count = functools.reduce(operator.mul, sizes)
-        known = count.dtype == INT and all((n.constant or -(n.op != "const")) >= 0 for n in sizes)
-        if b.in_lanes or not (count.constant <= MAX_SCRATCH if known else count in self.translation.widths):
-            raise CompileError(
-                "`local` takes constants, up to 2**24 elements, or a view's width; outside `lanes`"
-            )
-        if known and count.constant <= (MAX_LOCAL if width is None else 16 * MAX_LOCAL):
-            buffer = b.local(count.constant, b.real).buffer
-        else:
-            self.translation.scratch[buffer := Buffer(b.name("scratch"), b.real)] = count
-        return Window(buffer, None if width is None else sizes[0], sizes[-1], sizes[-1])
+    def local(self, size: Any, width: Any = None, /, dtype: Any = None) -> Window:
+        shape = [self.b.typed(self.number(n)) for n in ([size] if width is None else [size, width])]
+        return allocate(self.b, shape, dtype, self.translation.sizes, self.translation.scratch)
 
     def dot(self, a: Any, b: Any, out: Any, add: Any = False) -> None:
         if out is None:

@@ -26,6 +26,7 @@ class View:
 
     width: int  # elements in a row
     size: int  # elements in all
+    dtype: str
     T: Any  # its transpose, for `dot`
 
     def __len__(self) -> int:
@@ -117,10 +118,10 @@ def lanes(start_or_stop: int, stop: int = 0, /) -> Iterable[int]:
     _only_in_a_body()
 
 
-def local(size: int, width: int = 0, /) -> Any:
-    """Scratch of the kernel's float type, with undefined contents: a row, or `size` rows of `width`.
+def local(size: int, width: int = 0, /, dtype: type | str = float) -> Any:
+    """Scratch with undefined contents: a row, or `size` rows of `width`. `float` is the kernel's own type.
 
-    Sizes are constants, but a row may also be as wide as one of the body's views.
+    Sizes are made of constants, the sizes of views, `length()` and integer parameters.
     """
     _only_in_a_body()
 

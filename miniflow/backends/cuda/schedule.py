@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from miniflow.backends.cuda.sums import TeamSums
-from miniflow.backends.cuda.teams import WARP, teams_of
+from miniflow.backends.cuda.teams import WARP, packs, teams_of
 from miniflow.backends.cuda.usage import Home, homes_of, padded
 from miniflow.compiler.graph import Graph
-from miniflow.compiler.nodes import Group, Task
+from miniflow.compiler.nodes import Group, Launch, Task
 from miniflow.compiler.schedule import Item, Schedule, count_below
-from miniflow.core.dims import ONE, Dim, as_dim
+from miniflow.compiler.scratch import Term, total
+from miniflow.core.dims import ONE, Dim, as_dim, product
 from miniflow.jit import tree
 from miniflow.jit.builder import Region
 from miniflow.jit.language import SeqSum
@@ -43,6 +44,21 @@ class TeamSchedule(Schedule):
     def scratch(self, size: Dim, dtype: str) -> Region:
         return self.symbols.temporary([self.chunks, size], dtype).row(CHUNK)
 
+    def body_scratch(self, launch: Launch, terms: list[Term], dtype: str, sequence: Expr | None) -> Region:
+        """Teams are too many to have room for the longest sequence each, so sequences lie end to end."""
+        if not (sequence and packs(launch, terms)):
+            return super().body_scratch(launch, terms, dtype, sequence)
+        symbols, start = self.symbols, tree.ZERO
+        for term in terms:
+            before = self.b.load(symbols.offsets(*term.lengths), sequence) if term.lengths else sequence
+            start += symbols.width(term.factor) * before
+        size = total(product([term.factor, *(term.lengths or [launch.rows.parent])]).dense for term in terms)
+        return replace(symbols.temporary([size], dtype), offset=self.b.let(start))
+
+    @property
+    def largest_block(self) -> Dim:
+        return self.teams.step
+
     def tasks(self) -> list[Task]:
         b, symbols, team = self.b, self.symbols, self.teams.team.size
         with b.into([]) as finish:
@@ -62,10 +78,10 @@ class TeamSchedule(Schedule):
         parts = [*symbols.parameters.values()], b.locals, b.block, finish
         return [self.task(TeamRoutine(*parts, size, self.teams.vector, homes, self.sums.slices, guards), ONE)]
 
-    def share(self, total: Expr) -> list[Expr]:
+    def share(self, count: Expr) -> list[Expr]:
         step = cast(1, INT) if self.teams.step is as_dim(1) else self.symbols.size(self.teams.step)
         first = self.b.let(CHUNK * step)
-        return [first, self.b.let(apply("min", first + step, total))]
+        return [first, self.b.let(apply("min", first + step, count))]
 
     def blocks(self, emit: Callable[[Item], None]) -> None:
         first, last = self.share(self.symbols.size(self.group.rows))

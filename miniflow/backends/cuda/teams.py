@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from miniflow.compiler.nodes import Group
+from miniflow.compiler.nodes import Group, Launch
+from miniflow.compiler.scratch import Term, largest, terms_of, total
 from miniflow.compiler.sums import SUM_ROWS
 from miniflow.core.dims import ONE, Dim, as_dim
 from miniflow.jit.language import Sum
@@ -16,6 +17,7 @@ MAX_TEAM = 256  # threads; the prelude's `warp_results` is sized for it
 BLOCK = 128  # threads in a block of teams that are no larger than a warp
 RESIDENT = 2**18  # about as many threads as a large GPU runs at once
 MAX_PARTIALS = 2**22  # elements in all chunks' totals for one Sum
+MAX_SCRATCH = 2**26  # elements in all chunks' scratch, where only a run knows its size
 BLOCK_ROWS = 16  # that a team takes through a `per_block` body
 FAN = 128  # how many chunks' sums one pass of a finish joins
 
@@ -43,6 +45,12 @@ def _team_for_lengths(rows: int, sequences: int, longest: int) -> int:
 def _step(rows: int, sequences: int, team: int, least: int, most: int, partial: int) -> int:
     items = rows + sequences
     step = max(min(items * team // RESIDENT, most), least, items * partial // MAX_PARTIALS)
+    return step + -step % least
+
+
+def _step_for_scratch(rows: int, sequences: int, step: int, least: int, scratch: int) -> int:
+    chunks = max(MAX_SCRATCH // max(scratch, 1), 1)
+    step = max(step, -(-(rows + sequences) // chunks))
     return step + -step % least
 
 
@@ -79,7 +87,22 @@ def teams_of(group: Group) -> Teams:
     step = as_dim(least)
     if limits[1] > least:
         step = rows.derive(_step, *map(as_dim, (*counts, team, *limits)))
+    if scratch := _chunk_scratch(group):
+        step = rows.derive(_step_for_scratch, *map(as_dim, (*counts, step, least, total(scratch))))
     return Teams(team, vector, step, rows.derive(_chunks, *map(as_dim, counts), step))
+
+
+def packs(launch: Launch, terms: list[Term]) -> bool:
+    """Whether scratch of this size is laid out by the sequences' offsets, instead of by chunk."""
+    return launch.kind == "sequence" and max(len(term.lengths) for term in terms) == 1
+
+
+def _chunk_scratch(group: Group) -> list[Dim]:
+    """The sizes of each chunk's scratch that only a run knows."""
+    launches = [launch for launch in group.launches if launch.kind != "block"]
+    sizes = [(n, terms_of(n, size, ONE)) for n in launches for size in n.body.scratch.values()]
+    needs = [largest(terms) for launch, terms in sizes if not packs(launch, terms)]
+    return [size for size in needs if size.size is None]
 
 
 def _widest(dims: list[Dim]) -> Dim:
