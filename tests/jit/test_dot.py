@@ -1,5 +1,7 @@
 """Matrix products: `dot` in a user's kernel, and the kernels that are built on it."""
 
+import functools
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -140,3 +142,77 @@ def test_the_next_run_sees_changed_weights(shape):
     executor.scope = mf.Scope()
     executor.scope["fc.w"] = -w
     assert_uses(-w)
+
+
+def sparse(array, density):
+    return array * (np.random.default_rng(1).random(array.shape) < density)
+
+
+@jit.per_row
+def whole_product(x: Shared, y: Shared, out: jit.SharedOut, transposed: bool):
+    if jit.row() == 0:
+        dot(x.T if transposed else x, y, out)
+        dot(x.T if transposed else x, y, out, add=True)
+
+
+@pytest.fixture(scope="module")
+def twice_the_product():
+    """Of any shapes, with one compilation."""
+
+    @mf.op
+    def twice(x: mf.Variable, y: mf.Variable, *, transposed: bool) -> mf.Variable:
+        return x.like([x.dims[transposed], y.dims[1]])
+
+    @jit.kernel(twice)
+    def _(ctx):
+        x, y = ctx.input("X"), ctx.input("Y")
+        whole_product(x, y, ctx.output("Out"), ctx.attr("transposed"), over=y.rows)
+
+    @functools.cache
+    def built(dtype, transposed):
+        with mf.Program() as program:
+            out = twice(*(mf.data(name, [-1, -1], dtype) for name in "xy"), transposed=transposed)
+        return program, out
+
+    def run(x, y, transposed):
+        program, out = built(x.dtype, transposed)
+        return np.asarray(executor.run(program, {"x": x.T if transposed else x, "y": y}, out)[0])
+
+    executor = mf.Executor()
+    yield run
+    mf.registry.remove_op("twice")
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_dot_at_any_shape_and_share_of_zeros(twice_the_product, dtype, transposed):
+    rng = np.random.default_rng(0)
+    for columns in [*range(1, 140), 257, 400]:
+        rows, depth = rng.choice([1, 5, 8, 50, 97, 600]), rng.choice([1, 15, 16, 17, 64, 65, 129, 300])
+        x, y = whole_numbers((rows, depth), (depth, columns), dtype=dtype)
+        for density in 0, 0.05, 0.4, 1:
+            given = sparse(x, density)
+            assert_array_equal(twice_the_product(given, y, transposed), 2 * given @ y)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("flaw", [np.nan, np.inf])
+def test_zero_times_a_flaw_is_nan_although_zeros_are_skipped(twice_the_product, flaw, transposed):
+    x, y = whole_numbers((100, 128), (128, 150))
+    x = sparse(x, 0.05)
+    x[7, 3] = y[63, 149] = y[100, 2] = flaw
+    with np.errstate(invalid="ignore"):
+        expected = 2 * (x[:, :, None] * y).sum(1)
+    assert_array_equal(twice_the_product(x, y, transposed), expected)
+
+
+@pytest.mark.parametrize("rows", [0, 3, 500])
+def test_gradients_through_relu(rows):
+    x, w, d_out = whole_numbers((rows, 37), (37, 70), (rows, 70))
+    with mf.Program() as program:
+        given = mf.data("x", [-1, 37])
+        out = L.fc(given, 70, "relu", name="fc", init=w, bias=False)
+        grads = mf.gradients([out], [given, program.var("fc.w")], [mf.data("d_out", [-1, 70])])
+    d_x, d_w = mf.Executor().run(program, {"x": x, "d_out": d_out}, grads)
+    assert_array_equal(d_x, d_out * (x @ w > 0) @ w.T)
+    assert_array_equal(d_w, x.T @ (d_out * (x @ w > 0)))

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from miniflow.backends.cpu.intrinsics import FRAME, FRAME_ADDRESS, VECTOR_BYTES
+from miniflow.backends.cpu.intrinsics import FRAME, FRAME_ADDRESS, NONZERO_BITS, VECTOR_BYTES
 from miniflow.backends.cpu.maths import MATHS
-from miniflow.backends.cpu.values import I1, I8, I32, I64, TYPES, Values, like, mangled
+from miniflow.backends.cpu.memory import Memory, stored
+from miniflow.backends.cpu.values import I1, I32, I64, TYPES, mangled
 from miniflow.jit import tree
 from miniflow.jit.body import Body, NumberType, returning, translate
 from miniflow.jit.tree import BOOL, Buffer, Expr
@@ -26,13 +27,10 @@ SIGNATURE = ir.FunctionType(
 )  # frame, slots, chunk, chunks, worker
 
 
-def _stored(dtype: str) -> Any:
-    return I8 if dtype == BOOL else TYPES[dtype]
-
-
 def module_of(routine: tree.Routine) -> str:
     """A module whose function `entry` is the routine. Parameter i is the word `frame[slots[i]]`."""
     emitter = Emitter(ir.Function(ir.Module(), SIGNATURE, "entry"))
+    emitter.ir.function.attributes.alignstack = VECTOR_BYTES  # or spilled vectors would straddle cache lines
     emitter.routine(routine)
     return str(emitter.ir.module)
 
@@ -42,18 +40,14 @@ def _math_body(name: str, dtype: str, varying: bool) -> Body:
     return returning(translate(MATHS[name], [NumberType(dtype, varying)], dtype, varying), [dtype])
 
 
-class Emitter(Values):
+class Emitter(Memory):
     def __init__(self, function: ir.Function) -> None:
         function.attributes.add("nounwind")
         entry, start = function.append_basic_block(), function.append_basic_block()
         ir.IRBuilder(entry).branch(start)
         super().__init__(ir.IRBuilder(start))
         self.frame = function.args[0]
-        self.pointers: dict[Buffer, Any] = {FRAME: self.frame}
-        self.mask: Any = None  # the active lanes; None for all
-        self.tail: Any = None  # the mask of the loop's last, partial vector
-        self.tail_lanes = 0  # how many lanes that has, if it is known now
-        self.streamed: set[Buffer] = set()
+        self.pointers[FRAME] = self.frame
         self.escaping: set[Expr] = set()  # variables that are read outside the block that assigns them
 
     def routine(self, routine: tree.Routine) -> None:
@@ -64,12 +58,12 @@ class Emitter(Values):
         for number, parameter in enumerate(routine.parameters):
             slot = b.gep(self.frame, [b.load(b.gep(slots, [I64(number)]))])
             if isinstance(parameter, Buffer):
-                self.pointers[parameter] = b.inttoptr(b.load(slot), _stored(parameter.dtype).as_pointer())
+                self.pointers[parameter] = b.inttoptr(b.load(slot), stored(parameter.dtype).as_pointer())
             else:
                 self.registers[parameter] = b.load(b.bitcast(slot, TYPES[parameter.dtype].as_pointer()))
         for buffer in routine.locals:
             # With a vector of slack, the tail of a loop needs no masked access.
-            memory = self.allocate(ir.ArrayType(_stored(buffer.dtype), (buffer.size or 0) + 16))
+            memory = self.allocate(ir.ArrayType(stored(buffer.dtype), (buffer.size or 0) + 16))
             memory.align = VECTOR_BYTES
             self.pointers[buffer] = b.gep(memory, [I32(0), I32(0)])
         if routine.footprint is not tree.ZERO:
@@ -125,14 +119,8 @@ class Emitter(Values):
                     self.require(statement)
                 case tree.Dot():
                     self.dot(statement)
-                case tree.Intrinsic(var, "distance", _, buffers):
-                    first, second = (self.ir.ptrtoint(self.pointers[buffer], I64) for buffer in buffers)
-                    self.assign(
-                        var,
-                        self.ir.sdiv(self.ir.sub(second, first), I64(np.dtype(buffers[0].dtype).itemsize)),
-                    )
-                case tree.Intrinsic(var, name, args):
-                    self.assign(var, self.on_memory(name, *map(self.value, args)))
+                case tree.Intrinsic(var, name, args, buffers):
+                    self.assign(var, self.primitive(name, buffers, *map(self.value, args)))
 
     def assign(self, var: Expr, value: Any) -> None:
         value = self.vector(value) if var.varying else value
@@ -146,6 +134,22 @@ class Emitter(Values):
     def update(self, cell: Any, value: Any) -> None:
         """Assign the active lanes."""
         self.ir.store(self.ir.select(self.mask, value, self.ir.load(cell)) if self.mask else value, cell)
+
+    def primitive(self, name: str, buffers: tuple[Buffer, ...], *args: Any) -> Any:
+        """One of those in intrinsics.py."""
+        b, pointers = self.ir, [self.pointers[buffer] for buffer in buffers]
+        if name == "distance":
+            first, second = (b.ptrtoint(pointer, I64) for pointer in pointers)
+            return b.sdiv(b.sub(second, first), I64(np.dtype(buffers[0].dtype).itemsize))
+        if name == "nonzeros":
+            type = ir.VectorType(stored(buffers[0].dtype), NONZERO_BITS)
+            values = b.load(b.bitcast(b.gep(pointers[0], args), type.as_pointer()), align=1)
+            return b.zext(
+                b.bitcast(b.fcmp_unordered("!=", values, type(None)), ir.IntType(NONZERO_BITS)), I64
+            )
+        return (
+            self.intrinsic("cttz", *args, I1(1)) if name == "trailing_zeros" else self.on_memory(name, *args)
+        )
 
     def on_memory(self, name: str, address: Any, *args: Any) -> Any:
         b = self.ir
@@ -180,99 +184,6 @@ class Emitter(Values):
             b.gep(array, [I32(0), I32(0)]) for array in (self.dot_frame, b.module.globals["in_order"])
         )
         self.call(f"dot_{dot.out.buffer.dtype}", ir.VoidType(), *pointers, I64(0), I64(1), I64(0))
-
-    def short_tail(self, index: Expr) -> bool:
-        """Whether an access can be a shorter vector. Masked stores are slow on many CPUs."""
-        return bool(self.tail_lanes) and index.op == "ramp" and self.mask is self.tail
-
-    def first_lanes(self, count: int, *vectors: Any) -> Any:
-        have = vectors[0].type.count
-        picks = ir.VectorType(I32, count)([I32(min(lane, have)) for lane in range(count)])
-        return self.ir.shuffle_vector(*vectors, picks)
-
-    def address(self, buffer: Buffer, index: Expr) -> Any:
-        """A pointer to an element or to consecutive elements, or else a vector of pointers."""
-        b, base, element = self.ir, self.pointers[buffer], _stored(buffer.dtype)
-        if not index.varying:
-            return b.gep(base, [self.value(index)])
-        if index.op == "ramp":
-            return b.bitcast(
-                b.gep(base, [self.value(index.args[0])]), ir.VectorType(element, self.lanes).as_pointer()
-            )
-        offsets = b.mul(self.value(index), self.vector(I64(np.dtype(buffer.dtype).itemsize)))
-        return b.inttoptr(
-            b.add(self.vector(b.ptrtoint(base, I64)), offsets), ir.VectorType(base.type, self.lanes)
-        )
-
-    def is_plain(self, buffer: Buffer, index: Expr) -> bool:
-        """Whether an access may touch all of its lanes' memory."""
-        has_slack = buffer.size is not None and self.mask is self.tail
-        return not index.varying or (index.op == "ramp" and (self.mask is None or has_slack))
-
-    def masked(self, action: str, data: Any, address: Any, result: Any, *args: Any) -> Any:
-        return self.call(f"llvm.masked.{action}.{mangled(data)}.{mangled(address.type)}", result, *args)
-
-    def load(self, buffer: Buffer, index: Expr) -> Any:
-        if index.descends:
-            return self.load_reversed(buffer, index.args[0] - index.args[1].args[0])
-        b, address, size = self.ir, self.address(buffer, index), np.dtype(buffer.dtype).itemsize
-        if self.short_tail(index):
-            type = ir.VectorType(_stored(buffer.dtype), self.tail_lanes)
-            value = self.first_lanes(
-                self.lanes, b.load(b.bitcast(address, type.as_pointer()), align=size), type(None)
-            )
-        elif self.is_plain(buffer, index):
-            value = b.load(address, align=size)
-            if index.varying and self.mask:
-                value = b.select(self.mask, value, value.type(None))
-        else:
-            type, mask = ir.VectorType(_stored(buffer.dtype), self.lanes), self.mask or self.vector(I1(1))
-            action = "load" if index.op == "ramp" else "gather"
-            value = self.masked(action, type, address, type, address, I32(size), mask, type(None))
-        if buffer.dtype == BOOL:
-            return b.icmp_unsigned("!=", value, value.type(None))
-        return b.sext(value, like(value.type, I64)) if buffer.dtype == "int32" else value
-
-    def load_reversed(self, buffer: Buffer, highest: Expr) -> Any:
-        """A plain load and a shuffle, which is several times as fast as a gather."""
-        order = ir.VectorType(I32, self.lanes)([I32(lane) for lane in reversed(range(self.lanes))])
-        mask, self.mask = self.mask, self.mask and self.ir.shuffle_vector(self.mask, self.mask, order)
-        value = self.load(buffer, tree.ramp(highest - (self.lanes - 1)))
-        self.mask = mask
-        return self.ir.shuffle_vector(value, value, order)
-
-    def store(self, buffer: Buffer, index: Expr, value: Any) -> None:
-        b, address, size = self.ir, self.address(buffer, index), np.dtype(buffer.dtype).itemsize
-        value = self.vector(value) if index.varying else value
-        if buffer.dtype in (BOOL, "int32"):
-            value = (b.zext if buffer.dtype == BOOL else b.trunc)(
-                value, like(value.type, _stored(buffer.dtype))
-            )
-        whole_line = index.op == "ramp" and not self.mask and self.lanes * size == VECTOR_BYTES
-        if whole_line and buffer in self.streamed:
-            self.stream(value, address, size)
-        elif self.short_tail(index):
-            value = self.some_lanes(value, 0, self.tail_lanes)
-            b.store(value, b.bitcast(address, value.type.as_pointer()), align=size)
-        elif self.is_plain(buffer, index):
-            if index.varying and self.mask:
-                value = b.select(self.mask, value, b.load(address, align=size))
-            b.store(value, address, align=size)
-        else:
-            action, mask = "store" if index.op == "ramp" else "scatter", self.mask or self.vector(I1(1))
-            self.masked(action, value.type, address, ir.VoidType(), value, address, I32(size), mask)
-
-    def stream(self, value: Any, address: Any, size: int) -> None:
-        """In a large routine, write a whole cache line straight to memory, without reading it first."""
-        b = self.ir
-        aligned = b.icmp_unsigned("==", b.and_(b.ptrtoint(address, I64), I64(VECTOR_BYTES - 1)), I64(0))
-        with b.if_else(b.and_(self.streams, aligned)) as (direct, cached):
-            with direct:
-                store = b.store(value, address, align=VECTOR_BYTES)
-                store.set_metadata("nontemporal", b.module.add_metadata([I32(1)]))
-                b.fence("release", "singlethread")  # no instruction, but it stops LLVM merging the two stores
-            with cached:
-                b.store(value, address, align=size)
 
     def active(self, condition: Any) -> Any:
         return self.ir.and_(self.mask, condition) if self.mask else condition

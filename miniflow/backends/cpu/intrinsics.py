@@ -1,4 +1,4 @@
-"""What only the CPU's own routines may use: the frame itself, and memory by address."""
+"""What only the CPU's own routines may use: the frame itself, memory by address, and bit masks."""
 
 from typing import Any
 
@@ -19,6 +19,10 @@ fetch_add = Primitive("add", effects=True)  # (address, number): atomically; giv
 exchange = Primitive("xchg", effects=True)  # (address, word): likewise
 distance = Primitive("distance", effects=True)  # (view, view): the index in the first of the second's start
 invoke = Primitive("invoke", effects=True)  # (address, *words): calls a C function
+
+NONZERO_BITS = 16
+nonzeros = Primitive("nonzeros", effects=True)  # (view, index): a bit for each of so many elements from there
+trailing_zeros = Primitive("trailing_zeros", effects=True)  # (word), which is not zero
 
 
 def of_address(function: Any) -> Routine:

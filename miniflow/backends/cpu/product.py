@@ -2,7 +2,7 @@
 
 A tile of the result stays in registers while the depth goes by: each iteration loads one row of `b`, and
 multiplies it by one number from each of the tile's rows of `a`. Rows past the edge repeat the last one, and a
-tile that would reach past the last column starts earlier instead, so that only narrow results need a mask.
+tile that would reach past the last column starts earlier instead, so that no access needs a mask.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from miniflow.backends.cpu.intrinsics import VECTOR_BYTES, distance
+from miniflow.backends.cpu.sparse_product import by_nonzeros, skipping_pays
 from miniflow.jit.body import NumberType, ViewType, simplified, translate
 from miniflow.jit.function import helper
 from miniflow.jit.language import InOut, View, lanes, local
@@ -26,21 +27,23 @@ class Tiling:
     widths: tuple[int, ...]  # of tiles, widest first
     long: int  # the width of a tile of one row
     depth: int  # of a panel
+    vector: int  # the numbers in a register
+    counts: tuple[int, ...]  # of the registers that may hold a row of a sparse product
 
 
 # A matrix is (view, start, step from row to row, step from column to column).
 
 
 @helper
-def multiply(a: Any, b: Any, depth: int, last_row: int, rows: Any, width: int, count: Any) -> View:
-    """The products of some rows of `a` and `width` columns of `b`. With a `count`, only so many exist."""
+def multiply(a: Any, b: Any, depth: int, last_row: int, rows: Any, width: int) -> View:
+    """The products of some rows of `a` and `width` columns of `b`."""
     totals = local(len(rows) * width)
     for j in lanes(len(totals)):
         totals[j] = 0.0
     for k in range(depth):
         line = local(width)
         for j in lanes(width):
-            line[j] = b[0][b[1] + k * b[2] + j] if count is None or j < count else 0.0
+            line[j] = b[0][b[1] + k * b[2] + j]
         for r in rows:
             x = a[0][a[1] + min(r, last_row) * a[2] + k * a[3]]
             for j in lanes(width):
@@ -52,15 +55,14 @@ def multiply(a: Any, b: Any, depth: int, last_row: int, rows: Any, width: int, c
 def tile(
     a: Any, b: Any, out: Any, depth: int, last_row: int, adds: bool, rows: Any, width: int, skip: int
 ) -> None:
-    """The first `skip` columns belong to the tile before."""
-    totals = multiply(a, b, depth, last_row, rows, width, None)
-    if adds or skip:
+    """The first `skip` columns belong to the tile before, which has already added to them."""
+    totals = multiply(a, b, depth, last_row, rows, width)
+    if adds:
         for r in rows:
             if r <= last_row:
                 for j in lanes(width):
-                    old = out[0][out[1] + r * out[2] + j]
-                    new = old + totals[r * width + j] if adds else totals[r * width + j]
-                    out[0][out[1] + r * out[2] + j] = old if j < skip else new
+                    new = -0.0 if float(j) < float(skip) else totals[r * width + j]
+                    out[0][out[1] + r * out[2] + j] += new
     else:
         for r in rows:
             if r <= last_row:
@@ -82,11 +84,10 @@ def column_of_tiles(
 
 @helper
 def narrow_tiles(a: Any, b: Any, out: Any, rows: int, depth: int, adds: bool, width: int, count: int) -> None:
+    """Only `count` of the `width` columns of `b` belong to the result."""
     spilled = local(ROWS * width)
     for first in range(0, rows, ROWS):
-        totals = multiply(
-            (a[0], a[1] + first * a[2], a[2], a[3]), b, depth, rows - first - 1, SIX, width, count
-        )
+        totals = multiply((a[0], a[1] + first * a[2], a[2], a[3]), b, depth, rows - first - 1, SIX, width)
         for j in lanes(len(totals)):
             spilled[j] = totals[j]
         for r in range(min(ROWS, rows - first)):
@@ -96,25 +97,41 @@ def narrow_tiles(a: Any, b: Any, out: Any, rows: int, depth: int, adds: bool, wi
 
 
 @helper
+def pack(b: Any, depth: int, columns: int, panel: View, width: int, narrowest: int) -> None:
+    """Copy some columns of `b` into rows of `width`. If they are too few, the last one repeats."""
+    if b[3] == 1 and columns >= width:
+        for k in range(depth):
+            for first in range(0, width, narrowest):
+                for j in lanes(narrowest):
+                    panel[k * width + first + j] = b[0][b[1] + k * b[2] + first + j]
+    else:
+        for j in range(0, width, len(FOUR)):
+            for k in range(depth):
+                for c in FOUR:
+                    panel[k * width + j + c] = b[0][b[1] + k * b[2] + min(j + c, columns - 1) * b[3]]
+
+
+@helper
 def by_tiles(
-    a: Any, b: Any, out: Any, rows: int, columns: int, depth: int, adds: bool, tiling: Tiling
+    a: Any, b: Any, out: Any, shape: Any, adds: bool, panel: View, packs: bool, tiling: Tiling
 ) -> None:
-    """For a `b` whose rows are contiguous."""
+    rows, columns, depth = shape
     done, narrowest = 0, tiling.widths[-1]
     while done < columns:
         width, left = narrowest, columns - done
         for wider in tiling.widths[-2::-1]:
-            width = (
-                wider
-                if wider <= columns and 4 * left > (2 if wider == 2 * narrowest else 3) * wider
-                else width
-            )
-        width = tiling.long if rows == 1 and left >= tiling.long else width
-        start = min(done, columns - width) if columns >= narrowest else 0
-        right, result = (b[0], b[1] + start, b[2]), (out[0], out[1] + start, out[2])
+            if wider <= columns and 4 * left > (2 if wider == 2 * narrowest else 3) * wider:
+                width = wider
+        width = tiling.long if rows == 1 and left >= tiling.long and not packs else width
+        start = max(min(done, columns - width), 0)
+        corner, stride = b[1] + start * b[3], b[2]
+        if packs:
+            pack((b[0], corner, b[2], b[3]), depth, columns - start, panel, width, narrowest)
+            corner, stride = distance(b[0], panel), width  # so that one copy of the tiles' code serves both
+        right, result = (b[0], corner, stride), (out[0], out[1] + start, out[2])
         if columns < narrowest:
             narrow_tiles(a, right, result, rows, depth, adds, narrowest, columns)
-        elif rows == 1 and width == tiling.long:
+        elif width == tiling.long:
             tile(a, right, result, depth, 0, adds, ONE, tiling.long, done - start)
         else:
             for each in tiling.widths:
@@ -157,20 +174,6 @@ def inner_products(a: Any, b: Any, out: Any, shape: Any, adds: bool, tall: bool)
 
 
 @helper
-def pack(b: Any, depth: int, columns: int, panel: View, width: int) -> None:
-    """Copy some columns of `b` into rows of `width`."""
-    if b[3] == 1 and columns == width:
-        for k in range(depth):
-            for j in lanes(width):
-                panel[k * width + j] = b[0][b[1] + k * b[2] + j]
-    else:
-        for j in range(0, columns, len(FOUR)):
-            for k in range(depth):
-                for c in FOUR:
-                    panel[k * width + j + c] = b[0][b[1] + k * b[2] + min(j + c, columns - 1) * b[3]]
-
-
-@helper
 def product(a: Any, b: Any, out: Any, shape: Any, adds: bool, tiling: Tiling) -> None:
     rows, columns, depth = shape
     widest, along_depth = tiling.widths[0], a[3] == 1 and b[2] == 1 and depth >= 16
@@ -178,26 +181,20 @@ def product(a: Any, b: Any, out: Any, shape: Any, adds: bool, tiling: Tiling) ->
         inner_products(a, b, out, shape, adds, False)
     elif along_depth and (8 * rows < depth or 4 * columns < tiling.widths[-1]) and rows * depth < 2**16:
         inner_products(a, b, out, shape, adds, True)
+    elif skipping_pays(a, b, shape, tiling.vector, tiling.counts):
+        by_nonzeros(a, b, out, shape, adds, tiling.vector, tiling.counts)
     else:
+        first, panel = 0, local(tiling.depth * widest)
         # Rows of `b` that lie far apart evict each other: many rows of `a` get a copy, and few a short step.
         far = b[2] > 8 * widest or (b[2] > widest and not b[2] & 127)
-        packs = b[3] != 1 or (far and rows > 4 * ROWS and columns >= widest)
+        unaligned = ((b[1] - distance(b[0], panel)) | b[2]) & (tiling.vector - 1) != 0
+        gains = (far and rows > 4 * ROWS) or (unaligned and rows >= 8 * ROWS)
+        packs = b[3] != 1 or columns < tiling.widths[-1] or gains
         step = 32 if b[2] > 256 and not packs else tiling.depth
-        first, panel = 0, local(tiling.depth * widest)
         while first < max(depth, 1):
-            deep, column = min(step, depth - first), 0
-            while column < columns:
-                count = min(widest, columns - column) if packs else columns
-                start, stride = b[1] + first * b[2] + column * b[3], b[2]
-                if packs:
-                    pack((b[0], start, b[2], b[3]), deep, count, panel, widest)
-                    start, stride = (
-                        distance(b[0], panel),
-                        widest,
-                    )  # so that one copy of the tiles' code serves both
-                left, result = (a[0], a[1] + first * a[3], a[2], a[3]), (out[0], out[1] + column, out[2])
-                by_tiles(left, (b[0], start, stride), result, rows, count, deep, adds or first > 0, tiling)
-                column += count
+            left, right = (a[0], a[1] + first * a[3], a[2], a[3]), (b[0], b[1] + first * b[2], b[2], b[3])
+            layer = rows, columns, min(step, depth - first)
+            by_tiles(left, right, out, layer, adds or first > 0, panel, packs, tiling)
             first += step
 
 
@@ -228,7 +225,9 @@ def routine(dtype: str, tile_bytes: int) -> Routine:
     size = np.dtype(dtype).itemsize
     widths = [width // size for width in (256, 128, 64, 32) if width <= tile_bytes]
     long = (2 if tile_bytes > VECTOR_BYTES else 4) * widths[0]
-    tiling = Tiling(tuple(widths), long, max(PANEL_BYTES // tile_bytes, 64))
+    vector, most = (64, 8) if tile_bytes > VECTOR_BYTES else (32, 13)  # so a sparse panel is within 32 KiB
+    depth = max(PANEL_BYTES // tile_bytes, 64)
+    tiling = Tiling(tuple(widths), long, depth, vector // size, tuple(range(3, most + 1)))
     view, number = ViewType(InOut, dtype, 2**62, one_row=True), NumberType(INT)
     body = simplified(translate(entry, [view, number] * 3 + [number] * 6 + [tiling], dtype))  # type: ignore[arg-type]
     return body.routine
