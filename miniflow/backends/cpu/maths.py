@@ -18,6 +18,8 @@ libm_sin: Any = Primitive("libm_sin")
 LN2_HIGH, LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first has few bits, so its multiples are exact
 LOG2_E, SQRT_2 = 1 / math.log(2), math.sqrt(2)
 
+INDICES = tuple(range(16))
+
 # Taylor series, highest power first, by the width of the float type.
 EXP_SERIES = {bits: tuple(1 / math.factorial(k) for k in range(n, 1, -1)) for bits, n in ((32, 7), (64, 13))}
 LOG_SERIES = {bits: tuple(2 / k for k in range(n, 1, -2)) for bits, n in ((32, 9), (64, 21))}
@@ -37,9 +39,11 @@ ERFC_FIT = (
 
 @helper
 def polynomial(x: float, coefficients: tuple[float, ...]) -> float:
-    total = coefficients[0]
-    for coefficient in coefficients[1:]:
-        total = total * x + coefficient
+    """Horner's rule on pairs of terms, which halves the chain of operations that wait for each other."""
+    odd = len(coefficients) % 2
+    total = coefficients[0] if odd else coefficients[0] * x + coefficients[1]
+    for i in INDICES[2 - odd : len(coefficients) : 2]:
+        total = total * (x * x) + (coefficients[i] * x + coefficients[i + 1])
     return total
 
 
