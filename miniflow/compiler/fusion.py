@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from miniflow.compiler.graph import Graph
 from miniflow.compiler.nodes import Bind, Call, Group, Launch, Node, Operand, commits
 from miniflow.compiler.sizes import Sizes
+from miniflow.jit.language import Out, Siblings
 from miniflow.jit.tensor import Storage
 
 MAX_LAUNCHES = 40  # in a group: beyond this, compiling costs more than fusing saves
@@ -74,6 +75,10 @@ def fuse(graph: Graph) -> Graph:
                 if not _exclusive(other.launch, node):
                     earliest = max(earliest, other.place + (not _item_by_item(other, node, operand, sizes)))
             connected.update(access.place for access in written + read[-1:])
+        if not any(operand.role.reads and operand.role.part != "whole" for operand in node.operands):
+            connected.update(
+                _latest_group(fused)
+            )  # such as a loss's gradient, which starts backward
         open_places = [
             place for place in connected if place >= earliest and _admits(fused[place], node, sizes)
         ]
@@ -86,6 +91,15 @@ def fuse(graph: Graph) -> Graph:
                 _Access(place, node, operand)
             )
     return graph.with_nodes(fused)
+
+
+def _latest_group(fused: list[Node]) -> list[int]:
+    """The place of the last group of several rows, if it has room for as many launches again."""
+    for place in reversed(range(len(fused))):
+        if not isinstance(group := fused[place], Group) or group.rows.size != 1:
+            has_room = isinstance(group, Group) and 2 * len(group.launches) <= MAX_LAUNCHES
+            return [place] if has_room else []
+    return []
 
 
 def _admits(group: Node, launch: Launch, sizes: Sizes) -> bool:
@@ -111,6 +125,9 @@ def _item_by_item(earlier: _Access, launch: Launch, operand: Operand, sizes: Siz
     parts = {earlier.operand.role.part, operand.role.part}
     if not sizes.counts.same(earlier.operand.tensor.width, operand.tensor.width):
         return False
+    if earlier.launch.kind == "block" and (earlier.operand.role, operand.role) == (Out, Siblings):
+        own_lod = sizes.lods.same(operand.tensor.rows, launch.rows)
+        return own_lod and _has_rows_of(earlier.launch, earlier.operand, sizes)
     if parts != {"own"}:
         return parts == {"sequence"}
     return _has_rows_of(earlier.launch, earlier.operand, sizes) and _has_rows_of(launch, operand, sizes)

@@ -63,7 +63,7 @@ class Loops:
         for storage, uses in users.items():
             p, r, operand = uses[0]
             first, width = self.phases[p][r][0], operand.tensor.width
-            if any(o.role.part != "own" or o.tensor.width is not width for *_, o in uses):
+            if any(o.role.part not in ("own", "siblings") or o.tensor.width is not width for *_, o in uses):
                 continue
             if first.shape and all(use[:2] == (p, r) and all(use[2].axes) for use in uses):
                 self.in_registers.add(storage)
@@ -190,6 +190,8 @@ class Loops:
         elif tensor.storage in self.row_scratch:
             return self.row_scratch[tensor.storage]
         elif scratch := self.item_scratch.get(tensor.storage):
+            if part == "siblings" and place.sequence:
+                row, stop = self.bounds(self.symbols.offsets(tensor.rows), place.sequence)
             return (
                 scratch.row(row - self.base)
                 if stop is None

@@ -12,7 +12,7 @@ import numpy as np
 from miniflow.core.dims import Dim, OffsetsOf
 from miniflow.core.program import Operation
 from miniflow.jit.body import Body
-from miniflow.jit.language import Scatter, SeqSum, Shared, View
+from miniflow.jit.language import Scatter, SeqSum, Shared, Siblings, View
 from miniflow.jit.tensor import MAX_LOCAL, WIDE, Storage, Tensor
 from miniflow.jit.tree import Routine
 
@@ -197,7 +197,9 @@ class Group:
         """What the routine finishes at a time: a block of rows, whole sequences, or the rows of one id."""
         if any(operand.role is Scatter for operand in self.operands):
             return "ids"
-        return "sequences" if any(launch.needs_whole_sequences for launch in self.launches) else "blocks"
+        written = set(self.writes)
+        across = any(operand.role is Siblings and operand.storage in written for operand in self.operands)
+        return "sequences" if across or any(n.needs_whole_sequences for n in self.launches) else "blocks"
 
     @property
     def has_blocks(self) -> bool:

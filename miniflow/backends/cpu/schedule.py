@@ -71,14 +71,19 @@ class CpuSchedule(Schedule):
     def scratch(self, size: Dim, dtype: str) -> Region:
         return self.symbols.temporary([pool.threads(), size], dtype).row(WORKER)
 
-    def item_scratch(self, width: Dim, dtype: str) -> Region | None:
+    @property
+    def largest_block(self) -> Dim:
         rows = as_dim(self.block_rows)
-        if self.group.items == "sequences":
-            longest = self.group.rows.longest
-            rows = longest.derive(_scratch_rows, longest, rows) if self.group.has_blocks else longest
-        elif self.group.items == "ids":
+        if self.group.items != "sequences":
+            return rows
+        longest = self.group.rows.longest
+        return longest.derive(_scratch_rows, longest, rows) if self.group.has_blocks else longest
+
+    def item_scratch(self, width: Dim, dtype: str) -> Region | None:
+        if self.group.items == "ids":
             return None
-        return replace(self.scratch(product([rows, width]), dtype), width=self.symbols.width(width))
+        scratch = self.scratch(product([self.largest_block, width]), dtype)
+        return replace(scratch, width=self.symbols.width(width))
 
     def share(self, total: Expr) -> list[Expr]:
         """This chunk's part of `total` things."""
