@@ -61,12 +61,13 @@ class Sizes:
         if not dim.compute:
             return 0
         sources = self.sources(dim)
-        stage = self.need(*dims_of(sources), *[dim.parent] if dim.ragged else [])
-        if data := [source.storage for source in sources if isinstance(source, Tensor)]:
+        data = [source for source in sources if isinstance(source, Tensor)]
+        stage = self.need(*dims_of(sources), *(t.size for t in data), *[dim.parent] if dim.ragged else [])
+        if data:
             stage = len(self.stages)
-            self.stages.append(Bind([], data))
-        elif dim.compute is int:
-            self.counts.join(dims_of(sources)[0], dim)
+            self.stages.append(Bind([], [tensor.storage for tensor in data]))
+        elif dim.copy_of:
+            self.counts.join(dim.copy_of, dim)
         self.stages[stage].items.append(dim)
         return stage
 

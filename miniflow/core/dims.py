@@ -50,6 +50,9 @@ class Dim:
 
         `compute` may raise to refuse its input. A variable among the sources makes the size depend
         on data, so the run pauses for it.
+
+        A generator yields the length of each sequence instead, and gets its arrays flattened.
+        miniflow's own functions run natively if they keep to the kernel language, `raise` and `yield`.
         """
         inference = current_inference.get()
         dim = Dim(f"the size from {inference.type}" if inference else "a computed size", None, parent)
@@ -91,6 +94,11 @@ class Dim:
         if not self.ragged:
             return self
         return self.derive(int, self) if self.size is None else as_dim(self.size)
+
+    @property
+    def copy_of(self) -> Dim | None:
+        """The dimension whose `dense` this is, if any."""
+        return self.sources[0] if self.compute is int and isinstance(self.sources[0], Dim) else None
 
     def __repr__(self) -> str:
         return str(-1 if self.size is None else self.size)

@@ -1,6 +1,6 @@
 """Levels of detail: the offsets that cut a tensor's rows into sequences."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -11,6 +11,7 @@ from miniflow.core.errors import InvalidError, MiniflowError
 
 Offsets: TypeAlias = NDArray[np.int64]
 LoD: TypeAlias = tuple[Offsets, ...]
+Lengths: TypeAlias = Iterator[int]  # what the function of a ragged size yields: see `Dim.computed`
 
 
 def frozen(offsets: ArrayLike) -> Offsets:
@@ -27,6 +28,20 @@ def offsets_of(lengths: ArrayLike) -> Offsets:
 
 def lengths_of(offsets: Offsets) -> Offsets:
     return offsets[1:] - offsets[:-1]
+
+
+def length_at(offsets: Offsets, sequence: int) -> int:
+    return offsets[sequence + 1] - offsets[sequence]
+
+
+def given_lengths(lengths: np.ndarray) -> Lengths:
+    for i in range(len(lengths)):
+        yield lengths[i]
+
+
+def equal_lengths(sequences: int, length: int) -> Lengths:
+    for _ in range(sequences):
+        yield length
 
 
 def longest(offsets: Offsets) -> int:
@@ -60,15 +75,22 @@ def integer_levels(levels: Iterable[ArrayLike]) -> list[Offsets]:
     return [array if isinstance(array, np.ndarray) else array.get() for array in arrays]
 
 
+def cuts(offsets: Offsets, count: int) -> bool:
+    """Whether `offsets` cut `count` items into sequences."""
+    spans = len(offsets) > 0 and offsets.item(0) == 0 and offsets.item(-1) == count
+    return spans and not np.count_nonzero(offsets[1:] < offsets[:-1])  # on short arrays, quicker than `any`
+
+
 def check_offsets(offsets: Offsets, count: int, unit: str = "rows") -> None:
-    """Raise unless `offsets` cut `count` items into sequences."""
-    spans = len(offsets) and offsets.item(0) == 0 and offsets.item(-1) == count
-    if spans and not np.count_nonzero(offsets[1:] < offsets[:-1]):  # on short arrays, far quicker than `any`
-        return
+    if not cuts(offsets, count):
+        raise bad_offsets(offsets, count, unit)
+
+
+def bad_offsets(offsets: Offsets, count: int, unit: str = "rows") -> InvalidError:
     message = f"offsets must rise from 0 to {count}, the number of {unit}, but are {show(offsets)}"
     if len(offsets) and offsets.min() >= 0 and (offsets.sum() == count or offsets[0] > 0):
         message += ". If these are lengths, use LoDTensor.from_lengths"
-    raise InvalidError(message)
+    return InvalidError(message)
 
 
 def checked_lod(levels: Iterable[ArrayLike], shape: tuple[int, ...]) -> LoD:

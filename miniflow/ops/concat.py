@@ -1,22 +1,20 @@
 """Ops that join tensors."""
 
-from collections.abc import Sequence
-from functools import reduce
-from itertools import accumulate
-
-import numpy as np
+from collections.abc import Callable, Sequence
 
 from miniflow.core.dims import Dim, agree, as_dim
 from miniflow.core.dtypes import DTYPES
 from miniflow.core.errors import InvalidError
-from miniflow.core.lod import Offsets
+from miniflow.core.lod import Lengths, Offsets, length_at
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.checks import axis_of, same_dtype, same_shape, twin
 
 
-def _sum(*terms: Offsets) -> int | Offsets:
-    return sum(terms)
+def _pairwise(join: Callable[[Dim, Dim], Dim], dims: Sequence[Dim]) -> Dim:
+    """Like `reduce`, but as a balanced tree, so that many inputs make no long chain of sizes."""
+    half = len(dims) // 2
+    return join(_pairwise(join, dims[:half]), _pairwise(join, dims[half:])) if half else dims[0]
 
 
 def _add(first: int, second: int) -> int:
@@ -26,21 +24,29 @@ def _add(first: int, second: int) -> int:
 def total(dims: Sequence[Dim]) -> Dim:
     """The sum of these sizes, without a LoD."""
     if any(dim.size is None for dim in dims):
-        return reduce(lambda first, second: Dim.computed(_add, first, second), dims, as_dim(0))
+        return _pairwise(lambda first, second: Dim.computed(_add, first, second), [as_dim(0), *dims])
     return as_dim(sum(dim.size or 0 for dim in dims))
 
 
-def _in_turn(*levels: Offsets) -> Offsets:
-    starts = accumulate((level[-1] for level in levels), initial=0)
-    return np.concatenate([[0], *(level[1:] + start for level, start in zip(levels, starts, strict=False))])
+def _in_turn(first: Offsets, second: Offsets) -> Lengths:
+    for offsets in (first, second):
+        for i in range(len(offsets) - 1):
+            yield length_at(offsets, i)
 
 
 def _stacked(dims: Sequence[Dim]) -> Dim:
     """These leading dimensions end to end, at every level."""
-    if not dims[0].ragged:
-        return total(dims)
-    parent = _stacked([dim.parent for dim in dims])
-    return Dim.computed(_in_turn, *(dim.offsets for dim in dims), parent=parent)
+
+    def stack(first: Dim, second: Dim) -> Dim:
+        parent = _stacked([first.parent, second.parent])
+        return Dim.computed(_in_turn, first.offsets, second.offsets, parent=parent)
+
+    return _pairwise(stack, dims) if dims[0].ragged else total(dims)
+
+
+def _joined(first: Offsets, second: Offsets) -> Lengths:
+    for i in range(len(first) - 1):
+        yield length_at(first, i) + length_at(second, i)
 
 
 def _check_levels(x: Sequence[Variable]) -> None:
@@ -73,7 +79,10 @@ def sequence_concat(x: Sequence[Variable]) -> Variable:
     same_dtype(*x, among=DTYPES)
     sequences = agree(*(variable.rows.parent for variable in x))
     _check_levels(x)
-    rows = Dim.computed(_sum, *(variable.rows.offsets for variable in x), parent=sequences)
+    rows = _pairwise(
+        lambda first, second: Dim.computed(_joined, first.offsets, second.offsets, parent=sequences),
+        [variable.rows for variable in x],
+    )
     return x[0].like([rows, *same_shape(*x, start=1)])
 
 

@@ -8,7 +8,7 @@ from pydantic import Field
 from miniflow.core.dims import Dim, agree, as_dim, check, product
 from miniflow.core.dtypes import DTYPES
 from miniflow.core.errors import InvalidError, OutOfRangeError
-from miniflow.core.lod import Offsets, offsets_of
+from miniflow.core.lod import Lengths
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.checks import DType, integers, same_dtype, twin
@@ -52,11 +52,19 @@ def _measured(length: Variable) -> Dim | None:
     )
 
 
-def _unpadded(lengths: np.ndarray, steps: int) -> Offsets:
-    if (shortest := lengths.min(initial=0)) < 0:
-        raise OutOfRangeError(f"a length cannot be negative, but one is {shortest}")
-    _check_room(lengths.max(initial=0), steps)
-    return offsets_of(lengths)
+def _largest(lengths: np.ndarray) -> int:
+    largest = 0
+    for i in range(len(lengths)):
+        largest = max(largest, lengths[i])
+    return largest
+
+
+def _unpadded(lengths: np.ndarray, steps: int) -> Lengths:
+    for i in range(len(lengths)):
+        if lengths[i] < 0:
+            raise OutOfRangeError(f"a length cannot be negative, but one is {lengths.min()}")
+        yield lengths[i]
+    _check_room(_largest(lengths), steps)
 
 
 @op(no_grad=["Length"])
@@ -74,10 +82,6 @@ def sequence_unpad(x: Variable, length: Variable) -> Variable:
 
 
 sequence_unpad.grad_maker(twin())
-
-
-def _largest(lengths: np.ndarray) -> int:
-    return max(lengths.item(lengths.argmax()), 0) if lengths.size else 0
 
 
 @op(outputs=["Y"], no_grad=True)

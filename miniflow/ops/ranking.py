@@ -2,13 +2,12 @@
 
 from typing import Annotated
 
-import numpy as np
 from pydantic import Field
 
 from miniflow.core.dims import Dim, agree, as_dim
 from miniflow.core.dtypes import NUMBERS
 from miniflow.core.inference import side_outputs
-from miniflow.core.lod import Offsets, lengths_of, offsets_of
+from miniflow.core.lod import Lengths, Offsets, length_at
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.checks import column, same_dtype, twin
@@ -25,8 +24,9 @@ def sequence_log_softmax(x: Variable) -> Variable:
 sequence_log_softmax.grad_maker(twin("Out"))
 
 
-def _at_most(offsets: Offsets, k: int) -> Offsets:
-    return offsets_of(np.minimum(lengths_of(offsets), k))
+def _at_most(offsets: Offsets, k: int) -> Lengths:
+    for i in range(len(offsets) - 1):
+        yield min(length_at(offsets, i), k)
 
 
 @op(outputs=["Out", "Indices"])

@@ -11,7 +11,7 @@ from miniflow.core.dtypes import as_array
 from miniflow.core.errors import InvalidError, OutOfRangeError
 from miniflow.core.grad import GradContext, Grads
 from miniflow.core.inference import refuse_mistake, side_outputs
-from miniflow.core.lod import Offsets, check_offsets, integer_levels, lengths_of, offsets_of
+from miniflow.core.lod import Lengths, Offsets, bad_offsets, cuts, given_lengths, integer_levels, length_at
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.checks import Ints, column, integers, twin
@@ -39,15 +39,14 @@ def _(g: GradContext) -> Grads:
     return {"X": sequence_reverse(g.grad("Y"))}
 
 
-def _sliced(starts: np.ndarray, counts: np.ndarray, offsets: Offsets) -> Offsets:
-    starts, counts, lengths = starts.ravel(), counts.ravel(), lengths_of(offsets)
-    outside = ((starts | counts) < 0) | (counts > lengths - starts)
-    if np.count_nonzero(outside):
-        i = outside.argmax()
-        raise OutOfRangeError(
-            f"cannot take {counts[i]} rows from offset {starts[i]} of sequence {i}, which has {lengths[i]}"
-        )
-    return offsets_of(counts)
+def _sliced(starts: np.ndarray, counts: np.ndarray, offsets: Offsets) -> Lengths:
+    for i in range(len(counts)):
+        start, count, length = starts[i], counts[i], length_at(offsets, i)
+        if start < 0 or not 0 <= count <= length - start:
+            raise OutOfRangeError(
+                f"cannot take {count} rows from offset {start} of sequence {i}, which has {length}"
+            )
+        yield count
 
 
 @op(no_grad=["Offset", "Length"])
@@ -67,16 +66,15 @@ def sequence_erase(x: Variable, tokens: Tokens) -> Variable:
     as_array(tokens, "int64")
     sequences = column(x).parent
     side_outputs(Length=(length := x.like([sequences], dtype="int64")))
-    return x.like(rows=Dim.computed(offsets_of, length, parent=sequences))
+    return x.like(rows=Dim.computed(given_lengths, length, parent=sequences))
 
 
-def _recut(offsets: Offsets, width: int, new_width: int) -> Offsets:
-    rows, rest = np.divmod(offsets * width, new_width)
-    if rest.any():
-        i = np.flatnonzero(rest)[0] - 1
-        size = lengths_of(offsets)[i] * width
-        raise InvalidError(f"sequence {i} has {size} elements, which do not make rows of {new_width}")
-    return rows
+def _recut(offsets: Offsets, width: int, new_width: int) -> Lengths:
+    for i in range(len(offsets) - 1):
+        size = length_at(offsets, i) * width
+        if size % new_width:
+            raise InvalidError(f"sequence {i} has {size} elements, which do not make rows of {new_width}")
+        yield size // new_width
 
 
 @op
@@ -90,9 +88,13 @@ def sequence_reshape(x: Variable, new_dim: Count) -> Variable:
 sequence_reshape.grad_maker(twin())
 
 
-def _checked_offsets(offsets: np.ndarray, rows: int) -> Offsets:
-    check_offsets(offsets.ravel(), rows)
-    return offsets.ravel()
+def _between(offsets: np.ndarray, rows: int) -> Lengths:
+    if not len(offsets) or offsets[0] != 0 or offsets[len(offsets) - 1] != rows:
+        raise bad_offsets(offsets, rows)
+    for i in range(len(offsets) - 1):
+        if offsets[i + 1] < offsets[i]:
+            raise bad_offsets(offsets, rows)
+        yield length_at(offsets, i)
 
 
 def _gaps(offsets: int) -> int:
@@ -109,11 +111,16 @@ def lod_reset(x: Variable, y: Variable | None = None, target_lod: Ints | None = 
         return x.like(rows=y.rows)
     if y is not None:
         integers(y)
-        return x.like(rows=Dim.computed(_checked_offsets, y, x.rows, parent=Dim.computed(_gaps, column(y))))
+        return x.like(rows=Dim.computed(_between, y, x.rows, parent=Dim.computed(_gaps, column(y))))
     if not target_lod:
         raise InvalidError("give the new LoD as y or as target_lod")
     (offsets,) = integer_levels([target_lod])
-    check(lambda rows: check_offsets(offsets, rows), x.rows)
+
+    def check_rows(rows: int, covered: int) -> None:
+        if rows != covered:
+            raise bad_offsets(offsets, rows)
+
+    check(check_rows, x.rows, as_dim(offsets[-1] if cuts(offsets, offsets[-1]) else -1))
     return x.like(rows=Dim.computed(lambda: offsets, parent=as_dim(len(offsets) - 1)))
 
 

@@ -1,11 +1,9 @@
 """Ops that repeat rows or sequences, as often as another variable's LoD says."""
 
-import numpy as np
-
 from miniflow.core.dims import Dim, agree
 from miniflow.core.errors import InvalidError
 from miniflow.core.grad import GradContext, Grads
-from miniflow.core.lod import Offsets, lengths_of, offsets_of
+from miniflow.core.lod import Lengths, Offsets, length_at
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.checks import twin
@@ -24,8 +22,15 @@ def _(g: GradContext) -> Grads:
     return {"X": sequence_pool(g.grad(), "sum")}
 
 
-def _repeated(offsets: Offsets, copies: Offsets) -> Offsets:
-    return offsets_of(np.repeat(lengths_of(offsets), lengths_of(copies)))
+def _repeated(offsets: Offsets, copies: Offsets) -> Lengths:
+    for i in range(len(offsets) - 1):
+        for _copy in range(length_at(copies, i)):
+            yield length_at(offsets, i)
+
+
+def _copies_within(copies: Offsets, groups: Offsets) -> Lengths:
+    for i in range(len(groups) - 1):
+        yield copies[groups[i + 1]] - copies[groups[i]]
 
 
 @op(no_grad=["Y"])
@@ -45,7 +50,7 @@ def sequence_expand(x: Variable, y: Variable, ref_level: int = -1) -> Variable:
     originals, sequences = x.rows.parent, copies.dense
     agree(originals.dense, copies.parent.dense)
     if originals.ragged:
-        sequences = Dim.computed(np.take, copies.offsets, originals.offsets, parent=originals.parent)
+        sequences = Dim.computed(_copies_within, copies.offsets, originals.offsets, parent=originals.parent)
     return x.like(rows=Dim.computed(_repeated, x.rows.offsets, copies.offsets, parent=sequences))
 
 

@@ -58,7 +58,7 @@ class Feed:
         return tensor
 
     def bind_sizes(self, shape: tuple[int, ...], lod: LoD) -> None:
-        self.shape, self.frame.resized, words = None, True, self.frame.words
+        self.shape, words = None, self.frame.words
         if len(lod) != len(self.set_levels):
             hint = "declare it with lod_level, or feed its .data" if lod else "feed a LoDTensor"
             raise InvalidError(f"expected lod_level {len(self.set_levels)}, but got {len(lod)}; {hint}")

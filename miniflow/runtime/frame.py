@@ -14,7 +14,7 @@ from miniflow.core.device import CPU, Device, to_host
 from miniflow.core.dims import Dim, OffsetsOf
 from miniflow.core.dtypes import Array
 from miniflow.core.errors import OutOfRangeError
-from miniflow.core.lod import LoD, Offsets
+from miniflow.core.lod import LoD, Offsets, frozen
 from miniflow.core.tensor import LoDTensor
 from miniflow.jit.tensor import Storage, Tensor
 
@@ -24,11 +24,10 @@ class Frame:
         self.device = device
         self.words = array("q", [0] * HEADER)
         self.arrays: dict[Storage, Array] = {}  # what holds each storage's memory
-        self.offsets: dict[Dim, Offsets] = {}  # on the host
+        self.offsets: dict[Dim, Offsets] = {}  # on the host; writable where native code fills them
         # By the code that a task reports, what to call with its two values. If it returns, all is well.
         self.handlers: list[Callable[[int, int], object]] = [lambda *_: None]
-        self.resized = True  # whether a feed's sizes have changed since the last whole run
-        self._placed_offsets: dict[Dim, Array] = {}
+        self._copies: dict[OffsetsOf | Storage, Array] = {}  # what has crossed between host and device
         self._slots: dict[object, int] = {}
         self._task_slots: dict[Task, list[int]] = {}
 
@@ -45,20 +44,20 @@ class Frame:
     def slot(self, source: Source) -> int:
         """The index of the word that holds a size, an address or a number."""
         if source not in self._slots:
-            if isinstance(source, Dim) and source.compute is int and isinstance(source.sources[0], Dim):
-                self._slots[source] = self.slot(source.sources[0])  # the same size, without its LoD
+            if isinstance(source, Dim) and source.copy_of:
+                self._slots[source] = self.slot(source.copy_of)
             else:
                 known = source.word if isinstance(source, Number) else isinstance(source, Dim) and source.size
                 self._slots[source] = self.word(known or 0)
         return self._slots[source]
 
-    def host_slot(self, offsets: OffsetsOf) -> int:
-        """The word that holds the address of some offsets on the host."""
+    def host_slot(self, source: OffsetsOf | Storage) -> int:
+        """The word that holds the address on the host of some offsets, or of a tensor's copy."""
         if self.device.xp is np:
-            return self.slot(offsets)
-        if ("host", offsets) not in self._slots:
-            self._slots["host", offsets] = self.word()
-        return self._slots["host", offsets]
+            return self.slot(source)
+        if ("host", source) not in self._slots:
+            self._slots["host", source] = self.word()
+        return self._slots["host", source]
 
     def add(self, task: Task, slots: Sequence[int] | None = None) -> None:
         """Give words to what a task takes, unless they are given."""
@@ -80,33 +79,44 @@ class Frame:
         self.words[self._slots[storage]] = self.device.address(array)
 
     def offsets_setter(self, dim: Dim) -> Callable[[Offsets], None]:
-        words, size, on_host, all_offsets = (
-            self.words,
-            self.slot(dim),
-            self.host_slot(dim.offsets),
-            self.offsets,
-        )
-        address_of = CPU.address
+        size, on_host, uploads = self.slot(dim), self.host_slot(dim.offsets), self.uploads(dim)
 
         def set_offsets(offsets: Offsets) -> None:
-            all_offsets[dim] = offsets
-            words[size], words[on_host] = offsets.item(-1), address_of(offsets)
+            self.offsets[dim] = offsets
+            self.words[size], self.words[on_host] = offsets.item(-1), CPU.address(offsets)
+            for upload in uploads:
+                upload()
 
+        return set_offsets
+
+    def read_offsets(self, dim: Dim) -> Offsets:
+        """This run's offsets, frozen, so that anyone may keep them."""
+        held = self.offsets[dim]
+        return frozen(held[: self.words[self.slot(dim.parent)] + 1]) if held.flags.writeable else held
+
+    def uploads(self, dim: Dim) -> list[Callable[[], None]]:
+        """What sends offsets to the device, unless that is the host."""
         if self.device.xp is np:
-            return set_offsets
-        upload, on_device, device, placed = (
-            self.device.uploader(),
-            self.slot(dim.offsets),
-            self.device,
-            self._placed_offsets,
-        )
+            return []
+        send, slot = self.device.uploader(), self.slot(dim.offsets)
 
-        def set_and_upload(offsets: Offsets) -> None:
-            set_offsets(offsets)
-            placed[dim] = upload(offsets)
-            words[on_device] = device.address(placed[dim])
+        def upload() -> None:
+            self._copies[dim.offsets] = copy = send(self.read_offsets(dim))
+            self.words[slot] = self.device.address(copy)
 
-        return set_and_upload
+        return [upload]
+
+    def downloads(self, tensor: Tensor) -> list[Callable[[], None]]:
+        """What brings a tensor to the host, unless it is there."""
+        if self.device.xp is np:
+            return []
+        get, slot = self.host_getter(tensor), self.host_slot(tensor.storage)
+
+        def download() -> None:
+            self._copies[tensor.storage] = copy = get()
+            self.words[slot] = CPU.address(copy)
+
+        return [download]
 
     def sizes(self, dims: Sequence[Dim]) -> Callable[[Any], tuple[int, ...]]:
         """A function from the words to these sizes."""
@@ -116,7 +126,7 @@ class Frame:
         return (lambda words: (words[slots[0]],)) if slots else lambda _: ()
 
     def lod(self, dims: Sequence[Dim]) -> LoD:
-        return tuple([self.offsets[level] for level in dims[0].levels]) if dims else ()
+        return tuple(map(self.read_offsets, dims[0].levels)) if dims else ()
 
     def host_getter(self, item: object) -> Callable[[], Any]:
         get = self.getter(item)
@@ -130,7 +140,7 @@ class Frame:
                 slot = self.slot(item)
                 return lambda: words[slot]
             case OffsetsOf(dim):
-                return lambda: self.offsets[dim]
+                return partial(self.read_offsets, dim)
             case WithLoD(tensor, read_only):
                 data = self.getter(tensor)
                 if read_only and self.device.xp is np:

@@ -13,17 +13,22 @@ from typing import cast
 
 import numpy as np
 
-from miniflow.core.device import Device
-from miniflow.core.dims import Check, Dim, product
+from miniflow.core.device import CPU, Device
+from miniflow.core.dims import Dim, product
 from miniflow.core.dtypes import Array
 from miniflow.jit.tensor import Storage
 from miniflow.runtime.frame import Frame
-from miniflow.runtime.sizes import Action, native
+from miniflow.runtime.sizes import Action, native_check
 
 SMALL = 2**16  # bytes that the allocator hands out quickly enough
 SLACK = 2**20  # bytes not worth giving back
 SHRINK = 8  # memory goes back once it is this many times too large
 ALIGNMENT = 256
+
+
+def fixed_bytes(storage: Storage) -> int:
+    """Its size, if every axis that a run decides had length 1."""
+    return np.dtype(storage.dtype).itemsize * math.prod(d.size for d in storage.dims if d.size is not None)
 
 
 def _within(needed: int, least: int, most: int) -> None:
@@ -40,7 +45,7 @@ class Capacity:
         self.unit = 0  # bytes for each one of the size
 
     def test(self, frame: Frame, reserve: Callable[[], object]) -> Action:
-        return native(frame, Check(_within), [self.slot, self.least, self.most], 0, reserve)
+        return native_check(frame, _within, [self.slot, self.least, self.most], reserve)
 
     def fit(self) -> int:
         """The first size may be the only one. Once it has changed, leave room for it to change again."""
@@ -86,9 +91,7 @@ class Layout:
         self.housed = frame.word(0)  # 1 while the frame's addresses hold
         for storage in lifetimes:
             dim = product(dim.dense for dim in storage.dims if dim.size is None)
-            unit = np.dtype(storage.dtype).itemsize * math.prod(
-                d.size for d in storage.dims if d.size is not None
-            )
+            unit = fixed_bytes(storage)
             if dim not in self.capacities:
                 self.capacities[dim] = Capacity(frame, dim)
             self.capacities[dim].unit += unit
@@ -102,7 +105,7 @@ class Layout:
             cast(Layout, weak()).reserve()
 
         tests = [held.test(self.frame, reserve) for dim, held in self.capacities.items() if dim.size is None]
-        return [*tests, native(self.frame, Check(_within), [self.housed, one, one], 0, reserve)]
+        return [*tests, native_check(self.frame, _within, [self.housed, one, one], reserve)]
 
     def reserve(self) -> None:
         self.evict()
@@ -174,6 +177,20 @@ class Table:
         words[width.least] = words[width.most] = words[width.slot]
 
 
+def room_for_offsets(frame: Frame, dim: Dim) -> Action:
+    """Keeps host memory large enough for the offsets that native code computes."""
+    sequences, slot = Capacity(frame, dim.parent), frame.host_slot(dim.offsets)
+    sequences.unit = 8
+
+    def reserve() -> None:
+        most = sequences.fit()
+        sequences.forget()  # until the memory is there
+        frame.offsets[dim] = offsets = CPU.empty((most + 1,), np.dtype(np.int64))
+        frame.words[slot], frame.words[sequences.most] = CPU.address(offsets), most
+
+    return sequences.test(frame, reserve)
+
+
 class Result:
     """Memory for a fetch. A large block is used again once the caller has dropped every view of it."""
 
@@ -188,9 +205,6 @@ class Result:
     def __call__(self) -> None:
         if (shape := self.sizes(self.frame.words)) != self.shape:
             self.resize(shape)
-        self.allocate()
-
-    def allocate(self) -> None:
         frame = self.frame
         frame.arrays[self.storage] = array = self.make(self.shape, self.dtype)
         frame.words[self.slot] = frame.device.address(array)

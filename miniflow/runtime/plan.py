@@ -1,13 +1,10 @@
 """A plan: a compiled graph with a frame and memory, as a few calls that a run makes in turn."""
 
-import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 from typing import Any
-
-import numpy as np
 
 from miniflow.backends.backend import FAILURE, RESUME, Backend
 from miniflow.backends.cpu.backend import CPU_BACKEND
@@ -19,10 +16,10 @@ from miniflow.core.program import Program
 from miniflow.core.registry import registry
 from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor
-from miniflow.jit.tensor import Storage, Tensor
+from miniflow.jit.tensor import Storage
 from miniflow.runtime.feeds import Feed
 from miniflow.runtime.frame import Frame
-from miniflow.runtime.memory import Layout, Result, Table, Workspace
+from miniflow.runtime.memory import Layout, Result, Table, Workspace, fixed_bytes, room_for_offsets
 from miniflow.runtime.sizes import HostWave, comparison, computation
 
 Action = Wave | Call | Callable[[], object]
@@ -44,7 +41,6 @@ class Plan:
         self.frame = frame = Frame(backend.device)
         lifetimes = self._enter_in_frame(graph)
         self._owned: list[object] = []  # what holds memory
-        self._sizing: list[Action] = []  # what computes or compares sizes in Python
         early, actions = self._actions(graph, lifetimes, new_result)
 
         fed = {storage.source for storage in lifetimes if storage.kind == "feed"} | graph.sizes.feeds
@@ -59,8 +55,6 @@ class Plan:
         self.changes = -1  # of the scope, when what is kept was last computed
         self.watch: object = None  # the executor's weak reference to the program
         self.calls = [*early, *self._calls(actions)]
-        sized_by_feeds = not (self._stale or _sized_by_data(graph))
-        self.repeat_calls = self._without_sizing(self.calls) if sized_by_feeds else self.calls
         weakref.finalize(self, _release, frame).atexit = False
 
     def _enter_in_frame(self, graph: Graph) -> dict[Storage, tuple[int, int]]:
@@ -100,7 +94,7 @@ class Plan:
             elif storage.kind == "constant":
                 frame.set_array(storage, frame.device.copy(storage.source))
             elif storage.kind == "kept":
-                frame.set_array(storage, frame.device.allocate(_bytes_of(storage)))
+                frame.set_array(storage, frame.device.allocate(fixed_bytes(storage)))
         for stage, members in temporaries.items():
             self._owned.append(layout := Layout(frame, self.workspace.arenas[stage], members))
             sizes.need(*layout.capacities)
@@ -118,14 +112,9 @@ class Plan:
         for item in stage.items:
             if not isinstance(item, Dim):
                 actions.append(comparison(self.frame, item))
-            elif not (item.compute is int and isinstance(item.sources[0], Dim)):
-                actions.append(computation(self.frame, item, graph.sizes.sources(item)))
-        self._sizing += filter(callable, actions)
+            elif not item.copy_of:
+                actions += computation(self.frame, item, graph.sizes.sources(item), room_for_offsets)
         return actions
-
-    def _without_sizing(self, calls: list[Callable[[], object]]) -> list[Callable[[], object]]:
-        """The calls of a run whose feeds have the sizes of the last."""
-        return [c.allocate if isinstance(c, Result) else c for c in calls if c not in self._sizing]
 
     def _caller(self, call: Call) -> Call:
         function, getters, operation = (
@@ -186,19 +175,19 @@ class Plan:
                 words[self._stale] = self.changes != scope.changes
             words[FAILURE] = words[RESUME] = 0
             scope.changes += self.commits
-            for call in self.calls if frame.resized else self.repeat_calls:
+            for call in self.calls:
                 call()
                 while code := words[FAILURE]:
                     frame.handlers[code](words[FAILURE + 1], words[FAILURE + 2])
                     words[FAILURE] = 0
                     call()
-            self.changes, frame.resized = scope.changes, False
+            self.changes = scope.changes
             results = []
             for get, levels in self.results:  # `LoDTensor.trusted` spelt out, as calls dominate a small run
                 result = object.__new__(LoDTensor)
                 result.data, result._lod = (
                     get(),
-                    tuple(map(frame.offsets.__getitem__, levels)) if levels else (),
+                    tuple(map(frame.read_offsets, levels)) if levels else (),
                 )
                 results.append(result)
             return results
@@ -230,18 +219,7 @@ class _AllOrNone:
 
 
 def _is_fed(dim: Dim) -> bool:
-    return not dim.compute or (
-        dim.compute is int and isinstance(dim.sources[0], Dim) and _is_fed(dim.sources[0])
-    )
-
-
-def _sized_by_data(graph: Graph) -> bool:
-    dims = (item for stage in graph.sizes.stages for item in stage.items if isinstance(item, Dim))
-    return any(isinstance(source, Tensor) for dim in dims for source in graph.sizes.sources(dim))
-
-
-def _bytes_of(storage: Storage) -> int:
-    return np.dtype(storage.dtype).itemsize * math.prod(dim.size or 0 for dim in storage.dims)
+    return _is_fed(dim.copy_of) if dim.copy_of else not dim.compute
 
 
 def _release(frame: Frame) -> None:
