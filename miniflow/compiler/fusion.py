@@ -76,9 +76,7 @@ def fuse(graph: Graph) -> Graph:
                     earliest = max(earliest, other.place + (not _item_by_item(other, node, operand, sizes)))
             connected.update(access.place for access in written + read[-1:])
         if not any(operand.role.reads and operand.role.part != "whole" for operand in node.operands):
-            connected.update(
-                _latest_group(fused)
-            )  # such as a loss's gradient, which starts backward
+            connected.update(_latest_group(fused))  # such as a loss's gradient, which starts backward
         open_places = [
             place for place in connected if place >= earliest and _admits(fused[place], node, sizes)
         ]

@@ -14,6 +14,7 @@ import numpy as np
 
 from miniflow.compiler.broadcast import broadcast
 from miniflow.compiler.nodes import Agreement, Call, Demand, Launch, Node, Number, Operand
+from miniflow.compiler.zeros import mark_often_zero
 from miniflow.core.device import Device
 from miniflow.core.dims import ONE, Dim, as_dim, check, factors, product
 from miniflow.core.dtypes import FLOATS
@@ -61,6 +62,9 @@ class Recorder:
         token = launcher.set(self.launch)
         try:
             yield self.nodes
+            for node in self.nodes:
+                if isinstance(node, Launch):
+                    mark_often_zero(node)
         finally:
             launcher.reset(token)
 
@@ -275,11 +279,12 @@ def _type_of(item: Any, operands: list[Operand], kind: str) -> Any:
         return NumberType(item.dtype) if isinstance(item, Number) else item
     role = item.role
     one_row = role.part == "sequence" or role is Scatter or (role.part == "own" and kind == "row")
+    axes = tuple(dim.size for dim in item.tensor.dims[1:])
     if role.sums:  # the body gets a partial sum of its own
-        return ViewType(role, item.storage.dtype, item.tensor.width.size, one_row)
+        return ViewType(role, item.storage.dtype, item.tensor.width.size, one_row, axes=axes)
     memory = [other.storage for other in operands].index(item.storage)
     part = [(o.tensor, o.role.part, o.role.sums) for o in operands].index((item.tensor, role.part, False))
-    return ViewType(role, item.storage.dtype, item.tensor.width.size, one_row, memory, part)
+    return ViewType(role, item.storage.dtype, item.tensor.width.size, one_row, memory, part, axes)
 
 
 def _identity(value: Any) -> object:

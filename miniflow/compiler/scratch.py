@@ -36,7 +36,7 @@ def terms_of(launch: Launch, size: Expr, block_rows: Dim) -> list[Term]:
         if not size.args:
             return [Term(as_dim(size.value)) if size.op == "const" else known[size]]
         left, right = map(expand, size.args)
-        if size.op == "add":
+        if size.op != "mul":  # a sum is no less than a maximum
             return left + right
         return [Term(product([a.factor, b.factor]), a.lengths + b.lengths) for a in left for b in right]
 

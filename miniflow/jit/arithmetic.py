@@ -9,32 +9,10 @@ from miniflow.jit.builder import Builder
 from miniflow.jit.tree import BOOL, COMPARISONS, INT, Expr, Value, apply, cast, common_dtype, is_float, select
 
 _ON_INTEGERS = ("floordiv", "mod", "and", "or", "xor", "shl", "shr")
-_STABLE = (
-    "cast",
-    "mul",
-    "div",
-    "neg",
-    "abs",
-    "sqrt",
-    "min",
-    "max",
-    "select",
-)  # rounding early costs these little
-_ON_FLOATS = (
-    "div",
-    "pow",
-    "cast",
-    "sqrt",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "tanh",
-    "erf",
-    "sin",
-    "cos",
-    "floor",
-)
+# Rounding their operands early costs these little.
+_STABLE = ("cast", "mul", "div", "neg", "abs", "sqrt", "min", "max", "select")
+MATH = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "floor", "pow", "fmod")
+_ON_FLOATS = ("div", "cast", *MATH)
 
 
 def compute(b: Builder, op: str, *values: Value, condition: Expr | None = None) -> Expr:

@@ -10,7 +10,8 @@ from typing import Any
 from miniflow.core.errors import CompileError
 from miniflow.jit import language, printer, tree
 from miniflow.jit.builder import Builder
-from miniflow.jit.expressions import MATH_FUNCTIONS, Translation, is_number
+from miniflow.jit.calls import MATH_FUNCTIONS
+from miniflow.jit.expressions import Translation, is_number
 from miniflow.jit.function import Function
 from miniflow.jit.scratch import Bound
 from miniflow.jit.statements import Translator
@@ -38,6 +39,7 @@ class ViewType:
     one_row: bool = False
     memory: int | None = None  # arguments with the same number are views of one tensor
     part: int | None = None  # and with this one the same too, they are the same view
+    axes: tuple[int | None, ...] | None = None  # of a row
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Body:
     block: Block
     results: tuple[Expr | float | None, ...]
     in_lanes: bool
+    where: str = ""  # the file and line of its definition
 
     @cached_property
     def effects(self) -> Effects:
@@ -130,7 +133,8 @@ def translate(
             name = b.name(f"{name}_")
             rows, width = (Expr("var", (), INT, value=f"{name}_{size}") for size in ("rows", "width"))
             width = width if given.width is None else cast(given.width, INT)
-            views[key] = Window(Buffer(name, given.dtype), None if given.one_row else rows, width, width)
+            buffer = Buffer(name, given.dtype)
+            views[key] = Window(buffer, None if given.one_row else rows, width, width, axes=given.axes)
             translation.sizes.update({size: Bound(size, True) for size in (rows, width)})
             translation.aliases[views[key].buffer] = name if given.memory is None else given.memory
         return replace(views[key], role=given.role)
@@ -142,7 +146,9 @@ def translate(
     parameters = tuple(
         a if isinstance(t, ViewType | NumberType) else None for a, t in zip(arguments, types, strict=True)
     )
-    return Body(function.name, parameters, item, b.locals, translation.scratch, b.block, results, in_lanes)
+    where = f"{function.file}:{function.first_line}, in {function.name}"
+    scratch = translation.scratch
+    return Body(function.name, parameters, item, b.locals, scratch, b.block, results, in_lanes, where)
 
 
 def returning(body: Body, dtypes: Sequence[str | None]) -> Body:
@@ -190,8 +196,8 @@ def _with_checks(block: Block) -> Block:
                 )
             case tree.If(condition, then, otherwise):
                 return tree.If(condition, _with_checks(then), _with_checks(otherwise))
-            case tree.While(head, condition, body):
-                return tree.While(_with_checks(head), condition, _with_checks(body))
+            case tree.While(head, _, body):
+                return replace(statement, head=_with_checks(head), body=_with_checks(body))
             case tree.For() | tree.Lanes():
                 return replace(statement, body=_with_checks(statement.body))
         return statement

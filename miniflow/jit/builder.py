@@ -38,6 +38,7 @@ class Builder:
     locals: list[Buffer] = field(default_factory=list)
     in_lanes: bool = False
     definitions: dict[Expr, Expr] = field(default_factory=dict)  # of the variables that `let` made
+    where: str = ""  # that new statements get
     _count: int = 0
 
     def typed(self, value: Value) -> Expr:
@@ -89,12 +90,12 @@ class Builder:
     def load(self, region: Region, index: Value) -> Expr:
         at = region.offset + index
         var = self.var(computed_as(region.buffer.dtype), at.varying)
-        self.block.append(tree.Load(var, region.buffer, at))
+        self.block.append(tree.Load(var, region.buffer, at, self.where))
         return var
 
     def store(self, region: Region, index: Value, value: Value) -> None:
         stored = cast(value, computed_as(region.buffer.dtype))
-        self.block.append(tree.Store(region.buffer, region.offset + index, stored))
+        self.block.append(tree.Store(region.buffer, region.offset + index, stored, self.where))
 
     def copy(self, source: Region, target: Region) -> None:
         with self.lanes(0, source.width) as j:
@@ -131,7 +132,7 @@ class Builder:
 
     @contextmanager
     def loop(self, start: Value, stop: Value, step: int = 1) -> Iterator[Expr]:
-        statement = tree.For(self.var(INT), self._bound(start), self._bound(stop), step, [])
+        statement = tree.For(self.var(INT), self._bound(start), self._bound(stop), step, [], self.where)
         self.block.append(statement)
         with self.into(statement.body):
             yield statement.var
@@ -142,7 +143,7 @@ class Builder:
             test = cast(condition(), BOOL)
         if test.varying:
             raise CompileError("the condition of a `while` must be the same for all lanes")
-        statement = tree.While(head, test, [])
+        statement = tree.While(head, test, [], self.where)
         self.block.append(statement)
         with self.into(statement.body):
             yield
@@ -157,7 +158,9 @@ class Builder:
     def lanes_loop(self, start: Value, stop: Value) -> Iterator[tree.Lanes]:
         if self.in_lanes:
             raise CompileError("`lanes` loops cannot nest; use `range` for one of them")
-        loop = tree.Lanes(self.var(INT), self._bound(start), self._bound(stop), self.real, [])
+        loop = tree.Lanes(
+            self.var(INT), self._bound(start), self._bound(stop), self.real, [], where=self.where
+        )
         self.block.append(loop)
         self.in_lanes = True
         with self.into(loop.body):

@@ -38,6 +38,10 @@ def inline(
     return [None if r is None else b.let(copier.value(r) if isinstance(r, Expr) else r) for r in body.results]
 
 
+def _is_flag(condition: Expr) -> bool:
+    return condition.op == "var" and condition.mutable
+
+
 class _Copier:
     def __init__(self, b: Builder, failure_code: Callable[[str], Expr] | None) -> None:
         self.b, self.failure_code = b, failure_code
@@ -66,6 +70,15 @@ class _Copier:
         for statement in block:
             self.statement(statement)
 
+    def leaving_early(self, loop: tree.For, flag: Expr, body: tree.Block) -> None:
+        """A loop that is all under one flag does nothing once that is false, so it can end there."""
+        b, stop = self.b, self.b.let(self.value(loop.stop))
+        index, order = b.variable(self.value(loop.start)), "lt" if loop.step > 0 else "gt"
+        with b.repeat(lambda: apply("and", self.value(flag), apply(order, index, stop))):
+            self.values[loop.var] = b.let(index)
+            b.assign(index, index + loop.step)
+            self.block(body)
+
     def statement(self, statement: tree.Statement) -> None:
         b, value = self.b, self.value
         match statement:
@@ -85,8 +98,9 @@ class _Copier:
                 region = self.regions[buffer]
                 b.block.append(tree.Prefetch(region.buffer, region.offset + value(index), count))
             case tree.Dot(first, second, out) if self.regions[out.buffer].buffer is not DISCARDED:
-                sizes = map(value, tree.expressions_in(statement)[-4:])
-                b.block.append(tree.Dot(self.tile(first), self.tile(second), self.tile(out), *sizes))
+                rows, columns, depth, adds = map(value, tree.expressions_in(statement)[-4:])
+                tiles = self.tile(first), self.tile(second), self.tile(out)
+                b.block.append(tree.Dot(*tiles, rows, columns, depth, adds, b.where))
             case tree.Require(condition, message, (first, second)) if not value(condition).constant:
                 code = self.failure_code(message) if self.failure_code else None
                 values = value(first), value(second)
@@ -99,6 +113,8 @@ class _Copier:
                     self.block(then)
                 with b.into(branch.otherwise):
                     self.block(otherwise)
+            case tree.For(var, body=[tree.If(flag, body, [])]) if _is_flag(flag) and not b.in_lanes:
+                self.leaving_early(statement, flag, body)
             case tree.For(var, start, stop, step, body):
                 with b.loop(value(start), value(stop), step) as self.values[var]:
                     self.block(body)

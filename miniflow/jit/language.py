@@ -1,6 +1,6 @@
 """The vocabulary of `jit` bodies. Bodies are translated and never run, so these are only declarations."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, NoReturn
 
 from miniflow.core.errors import CompileError
@@ -15,6 +15,7 @@ def _only_in_a_body() -> NoReturn:
 class View:
     """Rows of a tensor: `x[t, j]` is column j of row t, and `x[i]` counts elements from the start.
 
+    A row with several axes also takes an index for each: `x[h, j]`, or among several rows `x[t, h, j]`.
     `x[a:b]` and `x[a:b, c:d]` are views of some of its rows and columns. The annotation of a body's
     parameter says which rows it gets and what it may do with them.
     """
@@ -26,6 +27,7 @@ class View:
 
     width: int  # elements in a row
     size: int  # elements in all
+    shape: tuple[int, ...]  # its rows, if it has several, and then the axes of a row
     dtype: str
     T: Any  # its transpose, for `dot`
 
@@ -33,10 +35,14 @@ class View:
         """The width when the view is one row, else the number of rows."""
         _only_in_a_body()
 
-    def __getitem__(self, index: int | slice | tuple[int | slice, int | slice]) -> Any:
+    def __iter__(self) -> Iterator[Any]:
+        """The numbers of one row, or of a tensor with one axis; else the rows."""
         _only_in_a_body()
 
-    def __setitem__(self, index: int | tuple[int, int], value: Any) -> None:
+    def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> Any:
+        _only_in_a_body()
+
+    def __setitem__(self, index: int | tuple[int, ...], value: Any) -> None:
         _only_in_a_body()
 
     def row(self, index: int) -> Any:

@@ -25,6 +25,7 @@ class Storage:
     dtype: str
     kind: Kind = "temporary"
     source: Any = None  # the variable, array or function that the last four kinds come from
+    often_zero: bool = False  # a guess from the body that writes it, which only speed may depend on
 
 
 @dataclass(frozen=True)

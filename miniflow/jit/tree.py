@@ -2,6 +2,7 @@
 
 Outside a `Lanes` loop every value is uniform. Inside one, a varying value has one number per lane,
 and an `If` on a varying condition runs each branch under a mask. Loop bounds are always uniform.
+A statement's `where` is the file and line of a body that it came from, for messages.
 """
 
 from __future__ import annotations
@@ -179,6 +180,7 @@ class Load:
     var: Expr
     buffer: Buffer
     index: Expr
+    where: str = ""
 
 
 @dataclass
@@ -186,6 +188,7 @@ class Store:
     buffer: Buffer
     index: Expr
     value: Expr
+    where: str = ""
 
 
 @dataclass
@@ -218,6 +221,7 @@ class Dot:
     columns: Expr
     depth: Expr
     adds: Expr
+    where: str = ""
 
 
 @dataclass
@@ -244,6 +248,7 @@ class For:
     stop: Expr
     step: int
     body: Block
+    where: str = ""
 
 
 @dataclass
@@ -251,6 +256,7 @@ class While:
     head: Block  # computes the condition
     condition: Expr
     body: Block
+    where: str = ""
 
 
 @dataclass
@@ -263,6 +269,7 @@ class Lanes:
     real: str  # the type that sets how many lanes fit a vector
     body: Block
     serial: bool = False  # iterations might touch the same memory, so they run one at a time after all
+    where: str = ""
 
     @property
     def reductions(self) -> dict[Expr, str]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from miniflow.core.errors import CompileError
 from miniflow.jit.builder import Region
 from miniflow.jit.language import InOut, View
-from miniflow.jit.tree import INT, ZERO, Buffer, Expr, Tile, cast
+from miniflow.jit.tree import INT, ZERO, Buffer, Expr, Tile, apply, cast
 
 
 class UnwantedError(CompileError):
@@ -26,6 +27,9 @@ class Window:
     top: Expr = ZERO
     left: Expr = ZERO
     transposed: bool = False
+    axes: tuple[int | None, ...] | None = (
+        None  # of a whole row of a tensor; None for a size that a run decides
+    )
 
     @property
     def size(self) -> Expr:
@@ -35,6 +39,17 @@ class Window:
     def shape(self) -> tuple[Expr, Expr]:
         shape = self.rows or cast(1, INT), self.width
         return shape[::-1] if self.transposed else shape
+
+    @property
+    def row_shape(self) -> tuple[Expr, ...]:
+        if self.axes is None or len(self.axes) == 1:
+            return (self.width,)
+        known = math.prod(size for size in self.axes if size is not None)
+        if self.axes.count(None) > bool(known):
+            raise CompileError("to index a row by its axes, declare the sizes of all but one of them")
+        return tuple(
+            apply("div", self.width, known) if size is None else cast(size, INT) for size in self.axes
+        )
 
     @property
     def region(self) -> Region:
@@ -54,4 +69,4 @@ class Element:
 
     buffer: Buffer
     index: Expr
-    coordinates: tuple[Expr, Expr] | None
+    coordinates: tuple[Expr, ...] | None  # then its index along each axis of the row, if those were given

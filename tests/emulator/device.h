@@ -13,6 +13,8 @@ void __syncthreads(), __syncwarp(unsigned mask);
 MATH(sqrt) MATH(exp) MATH(expm1) MATH(log) MATH(log1p) MATH(tanh) MATH(erf) MATH(sin) MATH(cos) MATH(floor) MATH(fabs)
 double pow(double, double) noexcept;
 float powf(float, float) noexcept;
+double fmod(double, double) noexcept;
+float fmodf(float, float) noexcept;
 }
 
 #define threadIdx emulated_thread()

@@ -150,11 +150,6 @@ def builds_a_list(x: In, out: Out):
     out[0] = [x[0]][0]
 
 
-def breaks(x: In, out: Out):
-    for _ in range(3):
-        break
-
-
 def races(x: In, out: Out):
     for j in lanes(len(x)):
         out[0] = x[j]
@@ -183,24 +178,17 @@ def counts_back(x: In, out: Out):
     out[0] = x[-1]
 
 
-def returns_early(x: In, out: Out):
-    if x[0] > 0:
-        return
-
-
 @pytest.mark.parametrize(
     ("body", "message"),
     [
         (writes_input, "cannot be written"),
         (prints, "cannot be called"),
         (builds_a_list, "not in the kernel language"),
-        (breaks, "not in the kernel language"),
         (races, "all lanes would write"),
         (scans, "only after the loop"),
         (overwrites, "all lanes share 'last'"),
         (truncates, r"start it from 0\.0"),
         (counts_back, "counted from 0"),
-        (returns_early, "`return` cannot"),
     ],
 )
 def test_refusals_give_the_line(body, message):
