@@ -17,14 +17,15 @@ from miniflow.jit.function import helper
 from miniflow.jit.language import InOut, View, lanes, local
 from miniflow.jit.tree import INT, Routine
 
-ROWS = 6  # of a tile
+ROWS = 6  # of most tiles
 PANEL_BYTES = 16384  # of the part of `b` that all rows of `a` meet in turn; it stays in the first cache
 SIX, THREE, TWO, ONE, FOUR = (tuple(range(n)) for n in (ROWS, 3, 2, 1, 4))
 
 
 @dataclass(frozen=True)
 class Tiling:
-    widths: tuple[int, ...]  # of tiles, widest first
+    width: int  # of most tiles
+    tiles: tuple[tuple[Any, int], ...]  # the rows and the width of every kind, narrowest first
     long: int  # the width of a tile of one row
     depth: int  # of a panel
     vector: int  # the numbers in a register
@@ -72,12 +73,12 @@ def tile(
 
 @helper
 def column_of_tiles(
-    a: Any, b: Any, out: Any, rows: int, depth: int, adds: bool, width: int, skip: int
+    a: Any, b: Any, out: Any, rows: int, depth: int, adds: bool, tall: Any, width: int, skip: int
 ) -> None:
-    for first in range(0, rows, ROWS):
+    for first in range(0, rows, len(tall)):
         left, right = (a[0], a[1] + first * a[2], a[2], a[3]), (out[0], out[1] + first * out[2], out[2])
-        if rows - first > len(THREE):
-            tile(left, b, right, depth, rows - first - 1, adds, SIX, width, skip)
+        if len(tall) < ROWS or rows - first > len(THREE):
+            tile(left, b, right, depth, rows - first - 1, adds, tall, width, skip)
         else:
             tile(left, b, right, depth, rows - first - 1, adds, THREE, width, skip)
 
@@ -116,12 +117,13 @@ def by_tiles(
     a: Any, b: Any, out: Any, shape: Any, adds: bool, panel: View, packs: bool, tiling: Tiling
 ) -> None:
     rows, columns, depth = shape
-    done, narrowest = 0, tiling.widths[-1]
+    done, narrowest = 0, tiling.tiles[0][1]
     while done < columns:
+        # The narrowest kind that takes all that is left; or else the widest that fits, up to the usual.
         width, left = narrowest, columns - done
-        for wider in tiling.widths[-2::-1]:
-            if wider <= columns and 4 * left > (2 if wider == 2 * narrowest else 3) * wider:
-                width = wider
+        for kind in tiling.tiles[1:]:
+            if width < left and kind[1] <= columns and (kind[1] <= tiling.width or left <= kind[1]):
+                width = kind[1]
         width = tiling.long if rows == 1 and left >= tiling.long and not packs else width
         start = max(min(done, columns - width), 0)
         corner, stride = b[1] + start * b[3], b[2]
@@ -134,9 +136,9 @@ def by_tiles(
         elif width == tiling.long:
             tile(a, right, result, depth, 0, adds, ONE, tiling.long, done - start)
         else:
-            for each in tiling.widths:
-                if width == each:
-                    column_of_tiles(a, right, result, rows, depth, adds, each, done - start)
+            for kind in tiling.tiles:
+                if width == kind[1]:
+                    column_of_tiles(a, right, result, rows, depth, adds, kind[0], kind[1], done - start)
         done = start + width
 
 
@@ -176,20 +178,20 @@ def inner_products(a: Any, b: Any, out: Any, shape: Any, adds: bool, tall: bool)
 @helper
 def product(a: Any, b: Any, out: Any, shape: Any, adds: bool, tiling: Tiling) -> None:
     rows, columns, depth = shape
-    widest, along_depth = tiling.widths[0], a[3] == 1 and b[2] == 1 and depth >= 16
+    narrowest, along_depth = tiling.tiles[0][1], a[3] == 1 and b[2] == 1 and depth >= 16
     if along_depth and rows == 1:
         inner_products(a, b, out, shape, adds, False)
-    elif along_depth and (8 * rows < depth or 4 * columns < tiling.widths[-1]) and rows * depth < 2**16:
+    elif along_depth and (8 * rows < depth or 4 * columns < narrowest) and rows * depth < 2**16:
         inner_products(a, b, out, shape, adds, True)
     elif skipping_pays(a, b, shape, tiling.vector, tiling.counts):
         by_nonzeros(a, b, out, shape, adds, tiling.vector, tiling.counts)
     else:
-        first, panel = 0, local(tiling.depth * widest)
+        first, panel = 0, local(tiling.depth, tiling.tiles[-1][1])
         # Rows of `b` that lie far apart evict each other: many rows of `a` get a copy, and few a short step.
-        far = b[2] > 8 * widest or (b[2] > widest and not b[2] & 127)
+        far = b[2] > 8 * tiling.width or (b[2] > tiling.width and not b[2] & 127)
         unaligned = ((b[1] - distance(b[0], panel)) | b[2]) & (tiling.vector - 1) != 0
         gains = (far and rows > 4 * ROWS) or (unaligned and rows >= 8 * ROWS)
-        packs = b[3] != 1 or columns < tiling.widths[-1] or gains
+        packs = b[3] != 1 or columns < narrowest or gains
         step = 32 if b[2] > 256 and not packs else tiling.depth
         while first < max(depth, 1):
             left, right = (a[0], a[1] + first * a[3], a[2], a[3]), (b[0], b[1] + first * b[2], b[2], b[3])
@@ -223,11 +225,18 @@ def entry(
 def routine(dtype: str, tile_bytes: int) -> Routine:
     """It takes its parameters as `Emitter.dot` gives them."""
     size = np.dtype(dtype).itemsize
-    widths = [width // size for width in (256, 128, 64, 32) if width <= tile_bytes]
-    long = (2 if tile_bytes > VECTOR_BYTES else 4) * widths[0]
-    vector, most = (64, 8) if tile_bytes > VECTOR_BYTES else (32, 13)  # so a sparse panel is within 32 KiB
-    depth = max(PANEL_BYTES // tile_bytes, 64)
-    tiling = Tiling(tuple(widths), long, depth, vector // size, tuple(range(3, most + 1)))
+    if tile_bytes > VECTOR_BYTES:  # a tile has up to 24 sums, and a sparse panel up to 32 KiB
+        tiles, long, vector, most = [(SIX, width) for width in (32, 64, 128, 192, 256)], 512, 64, 8
+    else:
+        tiles, long, vector, most = [(SIX, 32), (SIX, 64), (FOUR, 96)], 256, 32, 13
+    tiling = Tiling(
+        tile_bytes // size,
+        tuple((rows, width // size) for rows, width in tiles),
+        long // size,
+        max(PANEL_BYTES // tile_bytes, 64),
+        vector // size,
+        tuple(range(3, most + 1)),
+    )
     view, number = ViewType(InOut, dtype, 2**62, one_row=True), NumberType(INT)
     body = simplified(translate(entry, [view, number] * 3 + [number] * 6 + [tiling], dtype))  # type: ignore[arg-type]
     return body.routine
