@@ -15,7 +15,7 @@ from miniflow.core.dims import ONE, Dim, as_dim, product
 from miniflow.core.dtypes import Array
 from miniflow.jit import In, Out, Shared, SharedOut, Sum, View, dot, lanes, local, row
 from miniflow.jit.standard import copy
-from miniflow.jit.tensor import MAX_LOCAL
+from miniflow.jit.tensor import MAX_LOCAL, WIDE
 from miniflow.kernels.elementwise import multiply
 from miniflow.ops.checks import broadcast
 
@@ -37,14 +37,15 @@ def pack_panel(
         for first in range(0, count, len(FOUR)):
             for k in range(depth):
                 for c in FOUR:
-                    panel[k, first + c] = matrix[start + (left + min(first + c, count - 1)) * depth + k]
+                    j = min(first + c, count - 1)
+                    panel[k, j] = matrix[start + (left + j) * depth + k]
     elif count == panels.width:
         for k in range(depth):
             for j in lanes(panels.width):
                 panel[k, j] = matrix[start + k * columns + left + j]
     else:
         for k in range(depth):
-            for j in range(count):
+            for j in lanes(count):
                 panel[k, j] = matrix[start + k * columns + left + j]
 
 
@@ -64,12 +65,13 @@ def packed(
     transposed: bool,
     start: Dim | int = 0,
     when: Dim | None = None,
+    panel: int | None = None,
 ) -> jit.Tensor:
-    """A [depth, columns] matrix as panels of a few columns, one below the other, which `dot` reads fastest.
+    """A [depth, columns] matrix as panels of a few columns, or of `panel`, one below the other.
 
-    A parameter that the program leaves alone is packed only when it has changed.
+    `dot` reads these fastest. A parameter that the program leaves alone is packed only when it has changed.
     """
-    width = as_dim(target().tile_bytes // np.dtype(matrix.dtype).itemsize if ctx.on_host else 128)
+    width = as_dim(panel or (target().tile_bytes // np.dtype(matrix.dtype).itemsize if ctx.on_host else 128))
     count, rows = (_sized(_panel_count, columns, width), _sized(_panel_rows, columns, width, depth))
     changed = ctx.when_changed(matrix)
     panels = (ctx.kept if changed else ctx.temporary)([rows, width], matrix.dtype)
@@ -114,12 +116,20 @@ def _at_least(rows: int, least: int) -> int:
 def _panels_for(ctx: jit.Context, rows: Dim, y: jit.Tensor, transposed: bool, fused: bool) -> tuple[Any, Any]:
     """The second matrix as panels, if that can pay; and a size that says in which runs it does."""
     depth, columns = y.dims[::-1] if transposed else y.dims
+    # One that stays in cache is one panel. Its rows start on cache lines, but not a power of two apart.
+    panel = (-(-(columns.size or 0) // WIDE) | 1) * WIDE if fused else None
     if ctx.when_changed(y):
-        return packed(ctx, y, depth, columns, transposed), _sized(_at_least, rows, as_dim(FEW_ROWS))
-    if fused and not transposed and (columns.size or 0) < 128:  # its rows lie close enough as they are
+        return packed(ctx, y, depth, columns, transposed, panel=panel), _sized(
+            _at_least, rows, as_dim(FEW_ROWS)
+        )
+    if fused and not transposed and (columns.size or 0) % 128:  # its rows lie well enough as they are
         return None, 0
     pays = _sized(_at_least, rows, as_dim((32 if transposed else 192) if fused else 2 * TILE_ROWS))
-    return (packed(ctx, y, depth, columns, transposed, when=pays), pays) if pays.size != 0 else (None, 0)
+    return (
+        (packed(ctx, y, depth, columns, transposed, when=pays, panel=panel), pays)
+        if pays.size != 0
+        else (None, 0)
+    )
 
 
 @dataclass(frozen=True)
@@ -287,7 +297,12 @@ def _on_host(
         panels, is_packed = _panels_for(ctx, x.rows, y, trans_y, fused=True)
         multiply_rows(x, y, panels, out, trans_y, is_packed, cost=_cost(y))
     elif plain and trans_x and not trans_y and _is_small(out):
-        sum_outer_products(x, y, out, cost=_cost(out))
+        if y.storage.often_zero and not x.storage.often_zero and (x.width.size or 0) >= 2 * WIDE:
+            flipped = ctx.temporary(out.dims[::-1], out.dtype)  # `dot` skips zeros in its first operand only
+            sum_outer_products(y, x, flipped, cost=_cost(out))
+            pack_panel(flipped, out, 0, *out.dims, True, over=ONE, cost=product([out.size, 8]))
+        else:
+            sum_outer_products(x, y, out, cost=_cost(out))
     else:
         _by_tiles(ctx, x, y, out, trans_x, trans_y)
 
