@@ -277,12 +277,22 @@ def _by_tiles(
 
 def _is_small(matrix: jit.Tensor) -> bool:
     sizes = [dim.size or MAX_FUSED + 1 for dim in matrix.dims]
-    return len(sizes) == 2 and max(sizes) < MAX_LOCAL and sizes[0] * sizes[1] <= MAX_FUSED
+    return len(sizes) == 2 and max(sizes) <= MAX_LOCAL and sizes[0] * sizes[1] <= MAX_FUSED
 
 
 def _cost(matrix: jit.Tensor) -> int:
     """Of one row: a multiplication in registers is far cheaper than an element in memory."""
     return (matrix.size.size or 0) // 4 + 1
+
+
+def _sum_outer_products(ctx: jit.Context, x: jit.Tensor, y: jit.Tensor, out: jit.Tensor) -> None:
+    """`dot` skips the zeros of its first operand, and fills its vectors with the columns of its second."""
+    y_first = y.narrow or (y.storage.often_zero and not x.storage.often_zero)
+    if y_first and (x.width.size or 0) >= 2 * WIDE:
+        sum_outer_products(y, x, flipped := ctx.temporary(out.dims[::-1], out.dtype), cost=_cost(out))
+        pack_panel(flipped, out, 0, *out.dims, True, over=ONE, cost=product([out.size, 8]))
+    else:
+        sum_outer_products(x, y, out, cost=_cost(out))
 
 
 def _on_host(
@@ -297,12 +307,7 @@ def _on_host(
         panels, is_packed = _panels_for(ctx, x.rows, y, trans_y, fused=True)
         multiply_rows(x, y, panels, out, trans_y, is_packed, cost=_cost(y))
     elif plain and trans_x and not trans_y and _is_small(out):
-        if y.storage.often_zero and not x.storage.often_zero and (x.width.size or 0) >= 2 * WIDE:
-            flipped = ctx.temporary(out.dims[::-1], out.dtype)  # `dot` skips zeros in its first operand only
-            sum_outer_products(y, x, flipped, cost=_cost(out))
-            pack_panel(flipped, out, 0, *out.dims, True, over=ONE, cost=product([out.size, 8]))
-        else:
-            sum_outer_products(x, y, out, cost=_cost(out))
+        _sum_outer_products(ctx, x, y, out)
     else:
         _by_tiles(ctx, x, y, out, trans_x, trans_y)
 
