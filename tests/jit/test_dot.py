@@ -216,3 +216,26 @@ def test_gradients_through_relu(rows):
     d_x, d_w = mf.Executor().run(program, {"x": x, "d_out": d_out}, grads)
     assert_array_equal(d_x, d_out * (x @ w > 0) @ w.T)
     assert_array_equal(d_w, x.T @ (d_out * (x @ w > 0)))
+
+
+def test_the_tiles_of_avx512_on_any_processor():
+    code = """
+        import dataclasses
+        import numpy as np
+        import miniflow as mf
+        from miniflow.backends.cpu import target
+
+        wide = dataclasses.replace(target.target(), tile_bytes=256)
+        target._find = lambda: wide
+        target.target.cache_clear()
+        with mf.Program() as program:
+            out = mf.data("x", [-1, -1]) @ mf.data("y", [-1, -1])
+        executor, rng, wrong = mf.Executor(), np.random.default_rng(0), 0
+        for columns in range(2, 300):
+            rows, depth = rng.choice([1, 5, 50, 97]), rng.choice([3, 16, 65, 300])
+            x, y = rng.integers(-4, 5, (rows, depth)), rng.integers(-4, 5, (depth, columns))
+            for given in x, x * (rng.random(x.shape) < 0.05):
+                wrong += np.any(executor.run(program, {"x": given, "y": y}, out)[0].data != given @ y)
+        print(target.target().tile_bytes, wrong)
+    """
+    assert run_python(code).split() == ["256", "0"]
