@@ -16,6 +16,8 @@ from miniflow.ops.basic import add_n, fill_constant, fill_like, mean, reshape
 from miniflow.ops.clipping import squared_l2_norm
 from miniflow.ops.concat import concat, sequence_concat
 from miniflow.ops.crf import crf_decoding, linear_chain_crf
+from miniflow.ops.ctc import ctc_greedy_decoder, ctc_loss
+from miniflow.ops.edit_distance import edit_distance
 from miniflow.ops.elementwise import elementwise_add, elementwise_div, elementwise_mul, elementwise_sub, scale
 from miniflow.ops.linalg import cos_sim, matmul, mv
 from miniflow.ops.logic import (
