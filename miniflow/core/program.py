@@ -205,6 +205,13 @@ class Program:
                 output.producer = operation
         self.operations.append(operation)
 
+    def remove(self, operation: Operation) -> None:
+        """Take out an operation whose outputs nothing reads."""
+        self.operations.remove(operation)
+        for output in flatten(operation.outputs):
+            del self._variables[output], self._by_name[output.name]
+        self.version += 1
+
     def append_op(
         self, type: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None
     ) -> Slots:

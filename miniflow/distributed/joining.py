@@ -16,17 +16,20 @@ from miniflow.ops.reductions import reduce_sum
 
 
 class Joined:
-    """Copies of the operations that follow a join. The originals stay, for fetches and test clones."""
+    """Copies of the operations that follow a join. The originals stay, for fetches and test clones.
+
+    Those in `replaced` must not: they update state, as their copies do.
+    """
 
     def __init__(self, sharding: Sharding, operations: list[Operation]) -> None:
         self.sharding = sharding
         self.variables: dict[Variable, Variable] = {}
         self._copies: dict[Operation | None, Operation] = {}
+        self.replaced: list[Operation] = []
         for operation in operations:
-            if operation.forward in self._copies or not self.variables.keys().isdisjoint(
-                flatten(operation.inputs)
-            ):
+            if self._follows_a_copy(operation):
                 self._copies[operation] = self._copy(operation)
+                self.replaced += [operation] * operation.updates_state
             local = self._copies.get(operation, operation)
             for output, value in zip(flatten(operation.outputs), flatten(local.outputs), strict=True):
                 if (joined := self._join(operation, local, output, value)) is not output:
@@ -40,6 +43,15 @@ class Joined:
         if self.sharding.splits[loss]:  # backward differentiates the sum of its elements
             return c_allreduce_sum(reduce_sum(value))
         return c_allreduce_mean(value, fill_constant([], 1))
+
+    def _follows_a_copy(self, operation: Operation) -> bool:
+        """Whether it reads a joined value, differentiates a copy, or must update some state after one."""
+        moved = {v.updates for earlier in self.replaced for v in flatten(earlier.outputs)} - {None}
+        return (
+            operation.forward in self._copies
+            or not self.variables.keys().isdisjoint(flatten(operation.inputs))
+            or not moved.isdisjoint(v.updates for v in flatten(operation.outputs))
+        )
 
     def _copy(self, operation: Operation) -> Operation:
         op: Any = operation.op

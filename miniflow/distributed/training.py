@@ -33,15 +33,20 @@ class DataParallel:
         with program.building("optimize"):
             loss = program.var(loss)
             state = _updates([op for op in program.operations if op.role == "forward"])
-            state += [rate] if isinstance(rate := self.optimizer.learning_rate, Variable) else []
-            sharding = Sharding(program, [loss, *state])
-            _check_same_on_all_ranks(program, state, sharding)
-            joined = Joined(sharding, operations_for(program, [loss])).loss(loss)
+            rates = [rate] if isinstance(rate := self.optimizer.learning_rate, Variable) else []
+            sharding = Sharding(program, [loss, *state, *rates])
+            _check_same_on_all_ranks(program, state, rates, sharding)
+            copies = Joined(sharding, operations_for(program, [loss, *state]))
+            joined = copies.loss(loss)
             pairs = _averaged(program, append_backward(joined, parameters))
             self.optimizer.apply_gradients(pairs)
             average = pairs[0][1].producer
             assert average
             average.inputs["After"] = _sync_first(program), joined
+        for operation in copies.replaced:
+            program.remove(operation)
+            for output in flatten(operation.outputs):
+                copies.variables[output].named(output.name)
         self.loss = joined
         return pairs
 
@@ -50,12 +55,16 @@ def _updates(operations: list[Operation]) -> list[Variable]:
     return [v for operation in operations if operation.updates_state for v in flatten(operation.outputs)]
 
 
-def _check_same_on_all_ranks(program: Program, state: list[Variable], sharding: Sharding) -> None:
+def _check_same_on_all_ranks(
+    program: Program, state: list[Variable], rates: list[Variable], sharding: Sharding
+) -> None:
     """Raise where a rate or a new value of state would come from this rank's share alone."""
-    for variable in state:
+    read = {*rates, *(v for operation in program.operations for v in flatten(operation.inputs))}
+    for variable in state + rates:
         needed = operations_for(program, [variable])
         local = variable in sharding.splits and not any(operation.op is per_rank for operation in needed)
-        if local or not sharding.joins.keys().isdisjoint(needed):  # only the loss gets the joined values
+        # An update is replaced by one from the joined values, which its readers would not get.
+        if local or (variable in read and not sharding.joins.keys().isdisjoint(needed)):
             refuse(variable.producer or variable, "this computes state or a learning rate from the batch")
 
 
