@@ -15,7 +15,7 @@ from miniflow.core.dtypes import FLOATS, INTS
 from miniflow.core.errors import MiniflowError
 from miniflow.core.grad import GradContext, Grads
 from miniflow.core.inference import side_outputs
-from miniflow.core.leaves import data, parameter
+from miniflow.core.leaves import constant, data, parameter
 from miniflow.core.op import op
 from miniflow.core.program import Program, append_op
 from miniflow.core.registry import OpRegistry, kernel, registry
@@ -47,6 +47,7 @@ __all__ = [
     "backends",
     "batches",
     "check",
+    "constant",
     "data",
     "distributed",
     "evaluate",

@@ -1,4 +1,4 @@
-"""The variables that no op makes: fed data and parameters."""
+"""The variables that a graph starts from: fed data, constants and parameters."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -8,10 +8,11 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from miniflow.core.device import to_host
 from miniflow.core.dims import Dim, as_dim
-from miniflow.core.dtypes import FLOATS, dtype_name
+from miniflow.core.dtypes import DTYPES, FLOATS, as_array, dtype_name
 from miniflow.core.errors import InvalidError
 from miniflow.core.inference import user_line
 from miniflow.core.initializer import Constant, Xavier
+from miniflow.core.operands import DEFAULT_DTYPES, append_constant
 from miniflow.core.program import current_program
 from miniflow.core.unnamed import generated_name
 from miniflow.core.values import DISTRIBUTIONS, dense_array, first_value
@@ -55,6 +56,19 @@ def new_feed(name: str, sizes: Sequence[int], dtype: str, lod_level: int) -> Var
     for dim in fed:
         dim.feed = variable
     return variable
+
+
+def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Variable:
+    """A fixed tensor, which is part of the program. Python's numbers give float32, int64 or bool.
+
+    As an operand beside a float variable, it takes that variable's dtype.
+    """
+    array = to_host(as_array(value, None if dtype is None else dtype_name(dtype)))
+    is_typed = (dtype is not None or hasattr(value, "dtype")) and array.dtype.name in DTYPES
+    if getattr(value, "lod", None):
+        raise InvalidError("a constant cannot have a LoD; feed it, or give it one with L.lod_reset")
+    own = array.dtype.name if is_typed else DEFAULT_DTYPES[array.dtype.kind]
+    return append_constant(current_program(), array, own)
 
 
 def parameter(

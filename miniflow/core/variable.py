@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable
-from numbers import Integral, Number, Real
-from typing import TYPE_CHECKING, Any, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from miniflow.core.dims import Dim, as_dim
-from miniflow.core.dtypes import FLOATS, dtype_name
-from miniflow.core.errors import InvalidError, MiniflowError, WrongTypeError
+from miniflow.core.dtypes import dtype_name
+from miniflow.core.errors import InvalidError
+from miniflow.core.operators import Operators
 
 if TYPE_CHECKING:
     from miniflow.core.program import Operation, Program
@@ -20,8 +20,6 @@ Initializer = Callable[[tuple[int, ...], np.random.Generator], Any]
 
 MAX_RANK = 32
 MAX_ELEMENTS = 2**56
-
-_FINDING = "To look for a variable among others, use `is` or a set: `in` on a list compares elements"
 
 
 def check_limits(what: str, shape: tuple[int, ...]) -> None:
@@ -35,10 +33,8 @@ def grad_var_name(name: str) -> str:
     return f"{name}@GRAD"
 
 
-class Variable:
+class Variable(Operators):
     """Fed data, a parameter or an op's output. Only the leading dimension may be ragged."""
-
-    __array_ufunc__ = None  # so that a NumPy number on the left defers to the operators below
 
     __slots__ = ("__dict__", "__weakref__", "program")  # an alias shares all but the program
 
@@ -59,6 +55,10 @@ class Variable:
     def shape(self) -> tuple[int, ...]:
         """The sizes known while building; -1 for the others."""
         return tuple(-1 if dim.size is None else dim.size for dim in self.dims)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.dims)
 
     @property
     def rows(self) -> Dim:
@@ -101,123 +101,6 @@ class Variable:
     def __repr__(self) -> str:
         lod = f", lod_level={self.lod_level}" if self.lod_level else ""
         return f"{type(self.original).__name__}({self.name!r}, {list(self.shape)}, {self.dtype!r}{lod})"
-
-    def __bool__(self) -> bool:
-        if self.dtype == "bool":
-            raise WrongTypeError(
-                f"{self!r} is neither true nor false while the graph is built; multiply by it, or combine "
-                f"it with &, | and ~. {_FINDING}"
-            )
-        return True
-
-    def __float__(self) -> NoReturn:
-        raise WrongTypeError(f"{self!r} has no value while the graph is built; fetch it with Executor.run")
-
-    def _apply(self, op: str, inputs: dict[str, Variable], **attrs: object) -> Variable:
-        return self.program.active(*inputs.values()).append_op(op, inputs, attrs)["Out"]
-
-    def _operand(self, value: object) -> Variable:
-        """A number beside this variable, as a constant of its dtype."""
-        if isinstance(value, Variable):
-            return value
-        number = value.item() if isinstance(value, np.generic) else value
-        fractions = self.weak or self.dtype in FLOATS
-        if not isinstance(number, Real if fractions else Integral):
-            kind = "numbers" if fractions else "integers"
-            raise WrongTypeError(f"{self!r} combines with variables and {kind}, not with {value!r}")
-        own = "bool" if isinstance(number, bool) else "int64" if isinstance(number, Integral) else "float32"
-        constant = self._apply(
-            "fill_constant", {}, shape=(), value=number, dtype=own if self.weak else self.dtype
-        )
-        constant.weak = self.weak and own != "float32"
-        return constant
-
-    def _binary(self, op: str, x: object, y: object) -> Variable:
-        return self._apply(op, {"X": self._operand(x), "Y": self._operand(y)})
-
-    def _equality(self, op: str, other: object) -> Variable:
-        """What holds no numbers, such as None or a name, is left to Python, which finds it unequal."""
-        if not (isinstance(other, Variable | Number | list | tuple) or hasattr(other, "__array__")):
-            return NotImplemented
-        try:
-            return self._binary(op, self, other)
-        except MiniflowError as error:
-            if isinstance(other, Variable):
-                error.add_note(_FINDING)
-            raise
-
-    def _affine(self, op: str, x: Variable | float, y: Variable | float) -> Variable:
-        """Adding, subtracting or multiplying by a number is one `scale` op."""
-        number = y if x is self else x
-        if not isinstance(number, Real) or self.dtype not in FLOATS:
-            return self._binary(f"elementwise_{op}", x, y)
-        number = float(number)
-        difference = (1.0, -number) if x is self else (-1.0, number)
-        scale, bias = {"add": (1.0, number), "sub": difference, "mul": (number, 0.0)}[op]
-        return self._apply("scale", {"X": self}, scale=scale, bias=bias)
-
-    def __add__(self, other: Variable | float) -> Variable:
-        return self._affine("add", self, other)
-
-    def __radd__(self, other: float) -> Variable:
-        return self._affine("add", other, self)
-
-    def __sub__(self, other: Variable | float) -> Variable:
-        return self._affine("sub", self, other)
-
-    def __rsub__(self, other: float) -> Variable:
-        return self._affine("sub", other, self)
-
-    def __mul__(self, other: Variable | float) -> Variable:
-        return self._affine("mul", self, other)
-
-    def __rmul__(self, other: float) -> Variable:
-        return self._affine("mul", other, self)
-
-    def __truediv__(self, other: Variable | float) -> Variable:
-        return self._binary("elementwise_div", self, other)
-
-    def __rtruediv__(self, other: float) -> Variable:
-        return self._binary("elementwise_div", other, self)
-
-    def __matmul__(self, other: Variable) -> Variable:
-        return self._apply("matmul", {"X": self, "Y": other})
-
-    def __neg__(self) -> Variable:
-        return self * -1
-
-    __hash__ = object.__hash__  # sets and dicts go by identity, not by `==`
-
-    def __eq__(self, other: object) -> Variable:  # type: ignore[override]
-        if isinstance(other, Variable) and other is not self and other.original is self.original:
-            return True  # type: ignore[return-value]  # so that sets and dicts take an alias for its original
-        return self._equality("equal", other)
-
-    def __ne__(self, other: object) -> Variable:  # type: ignore[override]
-        return self._equality("not_equal", other)
-
-    def __lt__(self, other: Variable | float) -> Variable:
-        return self._binary("less_than", self, other)
-
-    def __le__(self, other: Variable | float) -> Variable:
-        return self._binary("less_equal", self, other)
-
-    def __gt__(self, other: Variable | float) -> Variable:
-        return self._binary("greater_than", self, other)
-
-    def __ge__(self, other: Variable | float) -> Variable:
-        return self._binary("greater_equal", self, other)
-
-    def __and__(self, other: Variable | bool) -> Variable:
-        return self._binary("logical_and", self, other)
-
-    def __or__(self, other: Variable | bool) -> Variable:
-        return self._binary("logical_or", self, other)
-
-    __rand__, __ror__ = __and__, __or__
-
-    def __invert__(self) -> Variable:
-        return self._apply("logical_not", {"X": self})
 
 
 class Parameter(Variable):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+import reprlib
 import shutil
 import subprocess
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-from miniflow.core.variable import Parameter, Variable
+from miniflow.core.variable import MAX_RANK, Parameter, Variable
 
 if TYPE_CHECKING:
     from miniflow.core.program import Operation, Program
@@ -36,8 +37,13 @@ def _kind(leaf: Variable) -> str:
     return "data" if not isinstance(leaf, Parameter) else "parameter" if leaf.trainable else "state"
 
 
+def _shown(value: object) -> str:
+    is_long = isinstance(value, tuple) and len(value) > MAX_RANK  # as the values of a constant may be
+    return reprlib.repr(value) if is_long else repr(value)
+
+
 def _attrs(operation: Operation) -> list[str]:
-    return [f"{name}={value!r}" for name, value in operation.given_attrs.items()]
+    return [f"{name}={_shown(value)}" for name, value in operation.given_attrs.items()]
 
 
 def _outputs(program: Program) -> dict[Operation | None, list[Variable]]:

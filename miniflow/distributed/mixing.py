@@ -9,8 +9,11 @@ from miniflow.core.program import Operation
 from miniflow.core.variable import Variable
 from miniflow.distributed.probe import depends_on_the_cut
 from miniflow.distributed.splits import Trace, examples_of
+from miniflow.ops.axiswise import cumsum, l2_normalize, log_softmax, rms_norm
 from miniflow.ops.checks import axis_of
+from miniflow.ops.indexing import scatter_add
 from miniflow.ops.normalization import layer_norm, softmax
+from miniflow.ops.rotary import rotary_encoding
 from miniflow.ops.sequence import add_position_encoding
 
 Axes: TypeAlias = Mapping[str, Iterable[int]]  # by input slot
@@ -37,7 +40,11 @@ def _normalised_axes(operation: Operation) -> Axes:
     return {"X": range(axis_of(x, operation.attrs["begin_norm_axis"]), len(x.dims))}
 
 
-declare_mixing(softmax, lambda operation: {"X": [operation.attrs["axis"]]})
+for _op in (softmax, log_softmax, cumsum, l2_normalize):
+    declare_mixing(_op, lambda operation: {"X": [operation.attrs["axis"]]})
+declare_mixing(rms_norm, {"X": [-1]})
+declare_mixing(scatter_add, lambda operation: {"X": [0], "Index": range(operation.inputs["Index"].ndim)})
+declare_mixing(rotary_encoding, lambda operation: {"X": [] if operation.inputs["X"].lod_level else [1]})
 declare_mixing(layer_norm, _normalised_axes)
 declare_mixing(add_position_encoding, lambda operation: {"X": range(1, len(operation.inputs["X"].dims))})
 

@@ -62,7 +62,7 @@ class Sharding:
             self._follow_collective(operation)
         elif operation.type == "reshape" and _of_batch(self.splits.get(operation.inputs["X"], {}).values()):
             self._follow_reshape(operation)
-        elif differs or operation.type == "dropout":  # each rank draws its own mask
+        elif differs or "Seed" in operation.inputs:  # each rank draws its own numbers
             self._follow_dims(operation)
 
     def _follow_dims(self, operation: Operation) -> None:

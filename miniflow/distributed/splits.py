@@ -34,8 +34,8 @@ class BatchAxis(NamedTuple):
 
 def examples_of(dim: Dim) -> Dim:
     """The outermost LoD level above a dimension, or above the ragged one that it is a dense copy of."""
-    if dim.compute is int:
-        return examples_of(dim.sources[0])  # type: ignore[arg-type]
+    if dim.copy_of:
+        return examples_of(dim.copy_of)
     return examples_of(dim.parent) if dim.ragged else dim
 
 

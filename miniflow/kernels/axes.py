@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from miniflow import jit
-from miniflow.core.dims import MAX_SIZE, ONE, Dim, as_dim, product
+from miniflow.core.dims import ONE, Dim, product
 from miniflow.core.dtypes import DTYPES, INTS
+from miniflow.core.lod import equal_lengths
 from miniflow.jit import In, Out, Shared, SharedOut, lanes, row
 from miniflow.jit.standard import copy, truncate
 from miniflow.kernels.basic import view
@@ -18,6 +19,12 @@ from miniflow.ops import axes as ops
 STRIP = 256
 
 jit.kernel(ops.stop_gradient, DTYPES)(view)
+jit.kernel(ops.drop_lod, DTYPES)(view)
+
+
+@jit.kernel(ops.constant, DTYPES)
+def constant(ctx: jit.Context) -> None:
+    ctx.alias("Out", ctx.constant(ctx.attr("values"), ctx.output("Out").dtype))
 
 
 @jit.per_element
@@ -108,16 +115,12 @@ def rows_along(
             permute(ctx, result, np.argsort(perm).tolist(), output)
 
 
-def _even_offsets(count: int, length: int) -> np.ndarray:
-    return np.arange(count + 1) * length
-
-
 def as_sequences(x: jit.Tensor, run: range, *reduced: jit.Tensor) -> list[jit.Tensor]:
     """`x` as sequences along a run of its axes, then tensors with a row for each sequence."""
     parts = x.dims[: run.start], x.dims[run.start : run.stop], x.dims[run.stop :]
     count, length, width = (product(dims).dense for dims in parts)
     keeper = count if count.size is None else length  # a fixed Dim lives for ever, and so would what it keeps
-    rows = keeper.derive(_even_offsets, count, length, parent=count)
+    rows = keeper.derive(equal_lengths, count, length, parent=count)
     return [x.reshape(rows, width), *(tensor.reshape(count, width) for tensor in reduced)]
 
 
@@ -134,54 +137,6 @@ def take_columns(x: In, out: Out, start: int) -> None:
 
 
 @jit.per_row
-def place_columns(x: In, out: Out, start: int) -> None:
-    for j in lanes(start):
-        out[j] = 0.0
-    for j in lanes(len(x)):
-        out[start + j] = x[j]
-    for j in lanes(start + len(x), len(out)):
-        out[j] = 0.0
-
-
-@jit.per_row
 def take_rows(x: Shared, out: Out, start: int) -> None:
     for j in lanes(len(out)):
         out[j] = x[start + row(), j]
-
-
-@jit.per_row
-def place_rows(x: Shared, out: Out, start: int) -> None:
-    for j in lanes(len(out)):
-        out[j] = x[row() - start, j] if 0 <= row() - start < len(x) else 0
-
-
-def _first_index(size: int, start: int) -> int:
-    return max(size + start, 0) if start < 0 else min(start, size)
-
-
-def _resize(ctx: jit.Context, x: jit.Tensor, slot: str, cuts: bool) -> None:
-    """Cut `x` down to an output's shape, or pad it out, one axis at a time."""
-    wanted = ctx.output(slot).dims
-    for axis, start in zip(ctx.attr("axes"), ctx.attr("starts"), strict=True):
-        axis %= len(wanted)
-        out = ctx.temporary([*x.dims[:axis], wanted[axis], *x.dims[axis + 1 :]], x.dtype)
-        first = Dim.computed(
-            _first_index, (x if cuts else out).dims[axis], as_dim(min(max(start, -MAX_SIZE), MAX_SIZE))
-        )
-        if axis:
-            body = take_columns if cuts else place_columns
-            body(x.as_rows(axis), out.as_rows(axis), product([first, *x.dims[axis + 1 :]]))
-        else:
-            (take_rows if cuts else place_rows)(x, out, first)
-        x = out
-    ctx.alias(slot, x)
-
-
-@jit.kernel(ops.slice, DTYPES)
-def slice_(ctx: jit.Context) -> None:
-    _resize(ctx, ctx.input("Input"), "Out", cuts=True)
-
-
-@jit.kernel(ops.slice.grad)
-def slice_grad(ctx: jit.Context) -> None:
-    _resize(ctx, ctx.grad("Out"), "Input@GRAD", cuts=False)

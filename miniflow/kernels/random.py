@@ -1,8 +1,13 @@
 """Kernels for random ops. Random bits are a hash of (seed, index), so they need no order and no storage."""
 
+from math import cos, log, sqrt, tau
+
+import numpy as np
+
 from miniflow import jit
+from miniflow.core.dtypes import DTYPES
 from miniflow.distributed.world import world
-from miniflow.jit import element
+from miniflow.jit import element, finfo
 from miniflow.ops import random as ops
 from miniflow.ops.collective import c_sync_state
 
@@ -30,9 +35,15 @@ def random_word(seed: int, index: int) -> int:
     return stir(stir(word, 15, 0x735A2D97), 15, 0x7FEB352D)
 
 
+def seed_of(ctx: jit.Context) -> tuple[jit.Tensor, int]:
+    """An op's Seed, and the bits to flip in it: ranks that train one model share the seed, but not draws."""
+    together = ctx.operations[0].op is c_sync_state
+    return ctx.input("Seed").reshape(), world().rank << 40 if together else 0
+
+
 @jit.per_element
-def drop(x: float, seed: int, rank: int, threshold: int, scale: float) -> float:
-    return 0.0 if random_word(seed ^ rank << 40, element()) < threshold else x * scale
+def drop(x: float, seed: int, flips: int, threshold: int, scale: float) -> float:
+    return 0.0 if random_word(seed ^ flips, element()) < threshold else x * scale
 
 
 @jit.kernel(ops.dropout)
@@ -42,7 +53,54 @@ def dropout(ctx: jit.Context) -> None:
         ctx.alias("Out", x)
     else:
         scale = 1 / (1 - probability) if probability < 1 else 0.0
-        # Ranks that train one model share the seed, but must not share masks.
-        together = ctx.operations[0].op is c_sync_state
-        seed, rank = ctx.input("Seed").reshape(), world().rank if together else 0
-        drop(x, seed, rank, round(probability * 2**32), scale, out=ctx.output("Out"))
+        drop(x, *seed_of(ctx), round(probability * 2**32), scale, out=ctx.output("Out"))
+
+
+@jit.helper
+def fraction(seed: int, index: int) -> float:
+    """A number in [0, 1), with as many random bits as the float type holds. It takes two indices."""
+    if finfo().bits == 32:
+        bits = random_word(seed, index) >> 8
+    else:
+        bits = random_word(seed, index) << 21 | random_word(seed, index + 1) >> 11
+    return bits * (finfo().eps / 2)
+
+
+@jit.per_element
+def uniform(seed: int, flips: int, low: float, high: float, last: float) -> float:
+    share = fraction(seed ^ flips, 2 * element())
+    return max(min(low * (1.0 - share) + high * share, last), low)  # rounding may pass either end
+
+
+@jit.per_element
+def normal(seed: int, flips: int, mean: float, std: float) -> float:
+    """By the Box-Muller transform."""
+    radius = sqrt(-2.0 * log(1.0 - fraction(seed ^ flips, 4 * element())))
+    return mean + std * radius * cos(tau * fraction(seed ^ flips, 4 * element() + 2))
+
+
+@jit.per_element
+def randint(seed: int, flips: int, low: int, choices: int) -> int:
+    """`choices` times a fraction of 64 bits, which is too fine to favour any of them."""
+    high_word, low_word = (
+        random_word(seed ^ flips, 2 * element()),
+        random_word(seed ^ flips, 2 * element() + 1),
+    )
+    return low + (high_word * choices + (low_word * choices >> 32) >> 32)
+
+
+@jit.kernel(ops.uniform_like, DTYPES)
+def uniform_like(ctx: jit.Context) -> None:
+    out, low, high = ctx.output("Out"), ctx.attr("low"), ctx.attr("high")
+    last = float(np.nextafter(np.array(high, out.dtype), -np.inf, dtype=out.dtype))
+    uniform(*seed_of(ctx), low, high, last, out=out)
+
+
+@jit.kernel(ops.normal_like, DTYPES)
+def normal_like(ctx: jit.Context) -> None:
+    normal(*seed_of(ctx), ctx.attr("mean"), ctx.attr("std"), out=ctx.output("Out"))
+
+
+@jit.kernel(ops.randint_like, DTYPES)
+def randint_like(ctx: jit.Context) -> None:
+    randint(*seed_of(ctx), ctx.attr("low"), ctx.attr("high") - ctx.attr("low"), out=ctx.output("Out"))

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from math import isnan
+from math import inf, isnan, log
 
 from miniflow import jit
 from miniflow.core.dims import ONE, Dim, product
-from miniflow.core.dtypes import NUMBERS
+from miniflow.core.dtypes import FLOATS, NUMBERS
 from miniflow.jit import In, Out, SeqIn, SeqSum, lanes
 from miniflow.jit.standard import copy
 from miniflow.jit.tensor import MAX_LOCAL
@@ -14,11 +14,12 @@ from miniflow.kernels.axes import as_sequences, rows_along
 from miniflow.kernels.elementwise import divide
 from miniflow.kernels.maxima import pool_max
 from miniflow.kernels.sequence import pool_grad
+from miniflow.kernels.softmax import softmax
 from miniflow.ops import reductions as ops
 
 
 def _axes(ctx: jit.Context, x: jit.Tensor) -> list[int]:
-    dim = ctx.attr("axis" if ctx.operation.op is ops.argmax else "dim")
+    dim = ctx.attr("axis" if "axis" in ctx.operation.attrs else "dim")
     return sorted(axis % len(x.dims) for axis in ops.listed_axes(dim, len(x.dims)))
 
 
@@ -124,10 +125,9 @@ def _columns_run(x: jit.Tensor, axes: Sequence[int]) -> range | None:
     return runs[0] if len(runs) == 1 and product(x.dims[runs[0].stop :]) is not ONE else None
 
 
-def find_max(ctx: jit.Context, out: jit.Tensor, index: jit.Tensor) -> None:
-    x = ctx.input("X")
+def find_max(ctx: jit.Context, x: jit.Tensor, out: jit.Tensor, index: jit.Tensor) -> None:
     axes = _axes(ctx, x)
-    if run := _columns_run(x, axes):
+    if x.dtype in FLOATS and (run := _columns_run(x, axes)):
         pool_max(*as_sequences(x, run, out, index), 0.0)
     else:
         dims = _ones_at(x.dims, axes)
@@ -135,16 +135,38 @@ def find_max(ctx: jit.Context, out: jit.Tensor, index: jit.Tensor) -> None:
             row_max(*matrices)
 
 
-@jit.kernel(ops.reduce_max)
+@jit.per_element
+def mirror(x: float, is_float: bool) -> float:
+    return -x if is_float else -1 - x  # the least integer has no negative
+
+
+def _mirrored(ctx: jit.Context, x: jit.Tensor) -> jit.Tensor:
+    """Values in the opposite order, whose maximum marks the minimum."""
+    mirror(x, x.dtype in FLOATS, out=(out := ctx.temporary(x.dims, x.dtype)))
+    return out
+
+
+@jit.kernel(ops.reduce_max, NUMBERS)
 def reduce_max(ctx: jit.Context) -> None:
-    find_max(ctx, ctx.output("Out"), ctx.output("MaxIndex"))
+    find_max(ctx, ctx.input("X"), ctx.output("Out"), ctx.output("MaxIndex"))
 
 
-@jit.kernel(ops.argmax)
-def argmax(ctx: jit.Context) -> None:
-    find_max(ctx, ctx.temporary(ctx.output("Out").dims, ctx.input("X").dtype), ctx.output("Out"))
+@jit.kernel(ops.reduce_min, NUMBERS)
+def reduce_min(ctx: jit.Context) -> None:
+    find_max(ctx, _mirrored(ctx, ctx.input("X")), ctx.output("Out"), ctx.output("MaxIndex"))
+    ctx.alias("Out", _mirrored(ctx, ctx.output("Out")))
 
 
+@jit.kernel(ops.argmax, NUMBERS)
+@jit.kernel(ops.argmin, NUMBERS)
+def find_position(ctx: jit.Context) -> None:
+    x, out = ctx.input("X"), ctx.output("Out")
+    find_max(
+        ctx, x if ctx.operation.op is ops.argmax else _mirrored(ctx, x), ctx.temporary(out.dims, x.dtype), out
+    )
+
+
+@jit.kernel(ops.reduce_min.grad)
 @jit.kernel(ops.reduce_max.grad)
 def reduce_max_grad(ctx: jit.Context) -> None:
     d_out, index, d_x = ctx.grad("Out"), ctx.input("MaxIndex"), ctx.grad("X")
@@ -156,3 +178,35 @@ def reduce_max_grad(ctx: jit.Context) -> None:
         dims = _ones_at(d_x.dims, axes)
         with rows_along(ctx, axes, [d_out.reshape(*dims), index.reshape(*dims)], [d_x]) as matrices:
             row_max_grad(*matrices)
+
+
+@jit.per_row
+def row_logsumexp(x: In, out: Out) -> None:
+    shift, total = softmax(x, None)
+    out[0] = inf if shift == inf else shift + log(total)
+
+
+@jit.per_row
+def row_logsumexp_grad(x: In, d_out: In, d_x: Out) -> None:
+    """The softmax is taken anew, since `exp(x - out)` would magnify the rounding of a large result."""
+    softmax(x, d_x)
+    for j in lanes(len(d_x)):
+        d_x[j] *= d_out[0]
+
+
+@jit.kernel(ops.logsumexp)
+def logsumexp(ctx: jit.Context) -> None:
+    x = ctx.input("X")
+    axes = _axes(ctx, x)
+    with rows_along(ctx, axes, [x], [ctx.output("Out").reshape(*_ones_at(x.dims, axes))]) as matrices:
+        row_logsumexp(*matrices)
+
+
+@jit.kernel(ops.logsumexp.grad)
+def logsumexp_grad(ctx: jit.Context) -> None:
+    x = ctx.input("X")
+    axes = _axes(ctx, x)
+    with rows_along(
+        ctx, axes, [x, ctx.grad("Out").reshape(*_ones_at(x.dims, axes))], [ctx.grad("X")]
+    ) as matrices:
+        row_logsumexp_grad(*matrices)

@@ -1,6 +1,24 @@
 """Every op as a typed function, and the composites that own parameters."""
 
-from miniflow.layers.dense import dropout, embedding, fc, layer_norm
+from miniflow.layers.arrays import (
+    abs,
+    assign,
+    erf,
+    floor,
+    isnan,
+    log1p,
+    maximum,
+    minimum,
+    pow,
+    scatter_add,
+    sign,
+    sin,
+    split,
+    stack,
+    take_along_axis,
+    where,
+)
+from miniflow.layers.dense import embedding, fc, layer_norm, prelu
 from miniflow.layers.models import (
     dynamic_gru,
     dynamic_lstm,
@@ -8,10 +26,13 @@ from miniflow.layers.models import (
     transformer_encoder,
     transformer_encoder_layer,
 )
+from miniflow.layers.norms import batch_norm, rms_norm
 from miniflow.layers.ragged import sequence_conv, sequence_first_step, sequence_last_step, sequence_pad
+from miniflow.layers.random import dropout, normal_like, randint_like, uniform_like
 from miniflow.ops.activations import clip, cos, exp, gelu, log, relu, sigmoid, sqrt, tanh
 from miniflow.ops.attention import sequence_attention
-from miniflow.ops.axes import cast, slice, stop_gradient, transpose
+from miniflow.ops.axes import cast, drop_lod, stop_gradient, transpose
+from miniflow.ops.axiswise import cumsum, l2_normalize, log_softmax, topk
 from miniflow.ops.basic import add_n, fill_constant, fill_like, mean, reshape
 from miniflow.ops.clipping import squared_l2_norm
 from miniflow.ops.concat import concat, sequence_concat
@@ -19,6 +40,7 @@ from miniflow.ops.crf import crf_decoding, linear_chain_crf
 from miniflow.ops.ctc import ctc_greedy_decoder, ctc_loss
 from miniflow.ops.edit_distance import edit_distance
 from miniflow.ops.elementwise import elementwise_add, elementwise_div, elementwise_mul, elementwise_sub, scale
+from miniflow.ops.indexing import one_hot, slice
 from miniflow.ops.linalg import cos_sim, matmul, mv
 from miniflow.ops.logic import (
     equal,
@@ -41,8 +63,10 @@ from miniflow.ops.losses import (
 from miniflow.ops.normalization import softmax
 from miniflow.ops.padding import sequence_mask, sequence_unpad
 from miniflow.ops.ranking import sequence_log_softmax, sequence_rank_loss, sequence_topk
+from miniflow.ops.rectifiers import elu, leaky_relu, silu, softplus
 from miniflow.ops.recurrent import gru, lstm
-from miniflow.ops.reductions import argmax, reduce_max, reduce_mean, reduce_sum
+from miniflow.ops.reductions import argmax, argmin, logsumexp, reduce_max, reduce_mean, reduce_min, reduce_sum
+from miniflow.ops.rotary import rotary_encoding
 from miniflow.ops.sequence import add_position_encoding, sequence_pool, sequence_softmax
 from miniflow.ops.sequence_edit import (
     lod_reset,

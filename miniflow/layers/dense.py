@@ -1,21 +1,25 @@
 """Layers that own parameters."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from miniflow.core.errors import InvalidError, OutOfRangeError, WrongTypeError
 from miniflow.core.initializer import Normal
 from miniflow.core.leaves import parameter
+from miniflow.core.operands import Operand
 from miniflow.core.program import append_op, current_program
 from miniflow.core.unnamed import generated_name
 from miniflow.core.variable import Variable
-from miniflow.ops import normalization, random
+from miniflow.layers.arrays import where
+from miniflow.ops import normalization
+from miniflow.ops.checks import same_dtype
 from miniflow.ops.lookup import lookup_table
-from miniflow.ops.optimizers import increment
+
+Activation: TypeAlias = str | Callable[[Variable], Variable] | None
 
 
 def width_of(x: Variable) -> int:
@@ -31,33 +35,49 @@ def layer_name(name: str | None, stem: str) -> str:
     return name or generated_name(stem)
 
 
-def weight(name: str, shape: Sequence[int], dtype: str, default: Any, init: Any = None) -> Variable:
+def weight(
+    name: str, shape: Sequence[int], dtype: str, default: Any, init: Any = None, trainable: bool | None = None
+) -> Variable:
     """A layer's parameter. The layer's `default` start gives way to `init`, and to an earlier declaration."""
     is_new = current_program().find(name) is None
-    return parameter(name, shape, dtype, default if init is None and is_new else init)
+    return parameter(name, shape, dtype, default if init is None and is_new else init, trainable)
+
+
+def per_column(
+    x: Variable, given: Variable | bool | None, role: str, name: str, start: float
+) -> Variable | None:
+    """A value for each column of `x`: the given variable, for True the parameter `name`, for False None."""
+    if isinstance(given, Variable):
+        if given.shape not in ((x.shape[-1],), (1, x.shape[-1])):
+            raise InvalidError(f"expected a {role} of shape [{x.shape[-1]}], but got {given!r}")
+        same_dtype(x, given)
+        return given
+    if not isinstance(given, bool | np.bool_ | None):
+        raise WrongTypeError(f"{role} must be True, False or a variable, but is {given!r}")
+    return weight(name, [width_of(x)], x.dtype, start) if given else None
 
 
 def add_bias(x: Variable, bias: Variable | bool | None, name: str) -> Variable:
     """Add a variable to each row; for True the parameter `<name>.b`, and for False nothing."""
-    width = x.shape[-1]
-    if isinstance(bias, Variable):
-        if bias.shape not in ((width,), (1, width)):
-            raise InvalidError(f"expected a bias of shape [{width}], but got {bias!r}")
-        return x + bias
-    if not isinstance(bias, bool | np.bool_ | None):
-        raise WrongTypeError(f"bias must be True, False or a variable, but is {bias!r}")
-    return x + weight(f"{name}.b", [width], x.dtype, 0) if bias else x
+    row = per_column(x, bias, "bias", f"{name}.b", 0)
+    return x + row if row else x
 
 
-def activate(x: Variable, act: str | None) -> Variable:
-    """Apply the op of this name, such as "relu"."""
-    return x if act is None else append_op(act, {"X": x})["Out"]
+def activate(x: Variable, act: Activation) -> Variable:
+    """Apply a function, or the op of this name, such as "relu"."""
+    if act is None or isinstance(act, str):
+        return x if act is None else append_op(act, {"X": x})["Out"]
+    if not callable(act) or not isinstance(out := act(x), Variable):
+        raise WrongTypeError(
+            f"act must be an op's name or a function that returns a variable, but is {act!r}"
+        )
+    return out
 
 
 def fc(
     x: Variable,
     size: int,
-    act: str | None = None,
+    act: Activation = None,
     *,
     name: str | None = None,
     init: Any = None,
@@ -65,7 +85,7 @@ def fc(
 ) -> Variable:
     """`act(x @ w + b)` over the last axis. The parameters are `<name>.w` and `<name>.b`.
 
-    `bias` may also be False, or a variable to use as `b`.
+    `act` is a function, or an op's name. `bias` may also be False, or a variable to use as `b`.
     """
     name = layer_name(name, "fc")
     with current_program(x, bias):
@@ -81,13 +101,15 @@ def embedding(
     name: str | None = None,
     init: Any = None,
     dtype: str = "float32",
+    trainable: bool | None = None,
 ) -> Variable:
     """Rows of a new table of shape `size`, named `name`. By default it starts from N(0, 1).
 
     The id `padding_idx` reads zeros and trains nothing. A negative one counts from the table's end.
+    With `trainable=False`, optimizers leave the table alone.
     """
     with current_program(ids):
-        table = weight(layer_name(name, "embedding"), size, dtype, Normal(), init)
+        table = weight(layer_name(name, "embedding"), size, dtype, Normal(), init, trainable)
         if isinstance(padding_idx, Integral) and padding_idx < 0:
             if padding_idx < -(rows := table.rows.size or 0):
                 raise OutOfRangeError(f"padding_idx {padding_idx} is outside a table of {rows} rows")
@@ -124,15 +146,16 @@ def layer_norm(
         )
 
 
-def dropout(x: Variable, dropout_prob: float = 0.5) -> Variable:
-    """Zero each element with this probability, and scale the rest up to keep the mean. In a test clone: `x`.
+def prelu(
+    x: Variable, slope: Operand | None = None, *, name: str | None = None, init: Any = None
+) -> Variable:
+    """`x` where it is above 0, and `slope * x` elsewhere.
 
-    Each step draws a new mask. The masks follow from the program's seed and a counter in the scope.
+    By default `slope` is the parameter `<name>.slope`, with an entry for each column that starts at 0.25.
     """
-    with current_program(x) as program:
-        start = np.random.default_rng([program.seed, program.version]).integers(2**62)
-        seed = parameter(generated_name("dropout_seed"), [], "int64", start)
-        out = random.dropout(x, seed, dropout_prob)
-        if not program.for_test:
-            increment(seed)
-        return out
+    with current_program(x, slope):
+        if slope is None:
+            slope = weight(f"{layer_name(name, 'prelu')}.slope", [width_of(x)], x.dtype, 0.25, init)
+        elif name is not None or init is not None:
+            raise InvalidError("`name` and `init` are for a new slope, but a slope is given")
+        return where(x > 0, x, slope * x)

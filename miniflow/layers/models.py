@@ -7,7 +7,8 @@ from miniflow.core.errors import InvalidError
 from miniflow.core.leaves import parameter
 from miniflow.core.program import current_program
 from miniflow.core.variable import Variable
-from miniflow.layers.dense import dropout, fc, layer_name, layer_norm, weight, width_of
+from miniflow.layers.dense import fc, layer_name, layer_norm, weight, width_of
+from miniflow.layers.random import dropout
 from miniflow.ops.attention import sequence_attention
 from miniflow.ops.recurrent import Activation, gru, lstm
 from miniflow.ops.sequence import add_position_encoding

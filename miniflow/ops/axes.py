@@ -1,14 +1,17 @@
-"""Ops that move or convert elements without computing on them."""
+"""Ops that hold, move or convert elements without computing on them."""
 
-import builtins
+import math
+from collections.abc import Sequence
+from typing import Annotated
 
-from miniflow.core.dims import Dim, as_dim
-from miniflow.core.dtypes import DTYPES
+from pydantic import NonNegativeInt
+
+from miniflow.core.dtypes import DTYPES, FLOATS, as_array
 from miniflow.core.errors import InvalidError
 from miniflow.core.grad import GradContext, Grads
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import DType, Ints, axis_of, same_dtype, twin
+from miniflow.ops.checks import DType, Frozen, Int64, Ints, axis_of, same_dtype
 
 
 def axes_of(x: Variable, axes: Ints) -> list[int]:
@@ -17,6 +20,20 @@ def axes_of(x: Variable, axes: Ints) -> list[int]:
     if len(set(counted)) < len(counted):
         raise InvalidError(f"{list(axes)} names an axis of {x!r} twice")
     return counted
+
+
+@op
+def constant(
+    shape: Annotated[Sequence[NonNegativeInt], Frozen],
+    values: Annotated[Sequence[Int64 | float], Frozen],
+    dtype: DType = "float32",
+) -> Variable:
+    """A tensor of these values, which are listed row by row."""
+    if math.prod(shape) != len(values):
+        raise InvalidError(f"the shape {list(shape)} does not hold {len(values)} values")
+    if dtype not in FLOATS:
+        as_array(values, dtype)
+    return Variable(shape, dtype)
 
 
 @op
@@ -38,6 +55,17 @@ def stop_gradient(x: Variable) -> Variable:
 
 
 @op
+def drop_lod(x: Variable) -> Variable:
+    """X without its LoD, so that ops may work across the rows of all sequences."""
+    return x.like([dim.dense for dim in x.dims])
+
+
+@drop_lod.grad_maker
+def _(g: GradContext) -> Grads:
+    return {"X": g.grad()}
+
+
+@op
 def transpose(x: Variable, perm: Ints) -> Variable:
     """Axis i of the result is axis `perm[i]` of X. The LoD stays if the first axis does."""
     if len(perm) != len(x.dims):
@@ -49,24 +77,3 @@ def transpose(x: Variable, perm: Ints) -> Variable:
 def _(g: GradContext) -> Grads:
     perm = axes_of(g.input("X"), g.attr("perm"))
     return {"X": transpose(g.grad(), [perm.index(axis) for axis in range(len(perm))])}
-
-
-@op
-def slice(input: Variable, axes: Ints, starts: Ints, ends: Ints) -> Variable:
-    """`start:end` along each of `axes`, by Python's rules. Slicing the first axis drops the LoD."""
-    if not len(axes) == len(starts) == len(ends):
-        raise InvalidError(f"expected a start and an end for each axis, but got {axes}, {starts} and {ends}")
-    dims = list(input.dims)
-    for axis, start, end in zip(axes_of(input, axes), starts, ends, strict=True):
-        dims[axis] = _sliced(dims[axis], builtins.slice(start, end))
-    return input.like(dims)
-
-
-def _sliced(dim: Dim, part: builtins.slice) -> Dim:
-    def length(size: int) -> int:
-        return len(range(size)[part])
-
-    return Dim.computed(length, dim) if dim.size is None else as_dim(length(dim.size))
-
-
-slice.grad_maker(twin())

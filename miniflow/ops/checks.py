@@ -1,6 +1,7 @@
 """Checks that many ops make on their inputs and attributes."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -14,6 +15,7 @@ from miniflow.core.variable import Variable
 
 Frozen = AfterValidator(tuple)  # for a list attribute
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
 Ints = Annotated[Sequence[int], Frozen]
 DType = Annotated[str, BeforeValidator(dtype_name)]
 
@@ -55,8 +57,12 @@ def same_shape(first: Variable, *others: Variable, start: int = 0) -> tuple[Dim,
     return tuple(agree(*dims) for dims in zip(*(v.dims[start:] for v in (first, *others)), strict=True))
 
 
-def broadcast(first: Sequence[Dim], second: Sequence[Dim]) -> tuple[Dim, ...]:
-    """NumPy's broadcast of two shapes. Only a size that is fixed at 1 stretches."""
+def broadcast(first: Sequence[Dim], *others: Sequence[Dim]) -> tuple[Dim, ...]:
+    """NumPy's broadcast of shapes. Only a size that is fixed at 1 stretches."""
+    return tuple(reduce(_broadcast_pair, others, first))
+
+
+def _broadcast_pair(first: Sequence[Dim], second: Sequence[Dim]) -> Sequence[Dim]:
     count = max(len(first), len(second))
     shorter, longer = sorted((first, second), key=len)
     if 0 < len(shorter) < count and shorter[0].ragged:
@@ -64,7 +70,7 @@ def broadcast(first: Sequence[Dim], second: Sequence[Dim]) -> tuple[Dim, ...]:
         if rows.ragged or rows.size in (None, shorter[0].size):
             refuse_mistake(
                 f"the shapes {list(first)} and {list(second)} would pair each row with the rows of all "
-                "sequences; reshape the inputs to the same number of axes"
+                "sequences; give the inputs the same number of axes, as with x[:, None]"
             )
     dims = []
     for pair in zip(
@@ -82,6 +88,17 @@ def axis_of(variable: Variable, axis: int) -> int:
     if not -len(variable.dims) <= axis < len(variable.dims):
         raise InvalidError(f"{variable!r} has no axis {axis}")
     return axis % len(variable.dims)
+
+
+def axis_within_rows(variable: Variable, axis: int, instead: str | None = None) -> int:
+    """The same, for an op that would mix sequences along the rows. `instead` is its ragged counterpart."""
+    if (axis := axis_of(variable, axis)) == 0 and variable.lod_level:
+        ragged = f"{instead} to work on each sequence, or " if instead else ""
+        raise InvalidError(
+            f"axis 0 of {variable!r} runs across its sequences; use {ragged}L.drop_lod(x) to mean all the "
+            "rows of the batch"
+        )
+    return axis
 
 
 def twin(*reads: str) -> Callable[[GradContext], Grads]:

@@ -34,7 +34,7 @@ def _reduced(x: Variable, dim: Axes, keep_dim: bool, needs_elements: bool = Fals
 
 def _check_not_empty(count: int) -> None:
     if not count:
-        raise InvalidError("expected elements to take a maximum of, but the axis is empty")
+        raise InvalidError("expected elements to take a maximum or minimum of, but the axis is empty")
 
 
 @op(promote="int64")
@@ -51,25 +51,50 @@ def reduce_mean(x: Variable, dim: Axes = None, keep_dim: bool = False) -> Variab
     return x.like(_reduced(x, dim, keep_dim))
 
 
+def _extreme(x: Variable, dim: Axes, keep_dim: bool) -> Variable:
+    same_dtype(x, among=NUMBERS)
+    dims = _reduced(x, dim, keep_dim, needs_elements=True)
+    side_outputs(MaxIndex=x.like(dims, dtype="int64"))
+    return x.like(dims)
+
+
 @op
 def reduce_max(x: Variable, dim: Axes = None, keep_dim: bool = False) -> Variable:
     """The maximum over the axes `dim`, by default all; NaN if any element is.
 
     Also outputs MaxIndex, the flat position among those axes of the first maximum, which gets the gradient.
     """
+    return _extreme(x, dim, keep_dim)
+
+
+@op
+def reduce_min(x: Variable, dim: Axes = None, keep_dim: bool = False) -> Variable:
+    """The minimum, as `reduce_max` gives the maximum. MaxIndex is the position of the first minimum."""
+    return _extreme(x, dim, keep_dim)
+
+
+@op
+def logsumexp(x: Variable, axis: Axes = -1, keep_dim: bool = False) -> Variable:
+    """`log(sum(exp(X)))` over one or more axes, without overflow; -inf if they are empty or all -inf."""
     same_dtype(x)
-    dims = _reduced(x, dim, keep_dim, needs_elements=True)
-    side_outputs(MaxIndex=x.like(dims, dtype="int64"))
-    return x.like(dims)
+    return x.like(_reduced(x, axis, keep_dim))
 
 
 reduce_sum.grad_maker(twin())
 reduce_mean.grad_maker(twin())
 reduce_max.grad_maker(twin("MaxIndex"))
+reduce_min.grad_maker(twin("MaxIndex"))
+logsumexp.grad_maker(twin("X"))
 
 
 @op(no_grad=True)
 def argmax(x: Variable, axis: int = -1, keep_dim: bool = False) -> Variable:
     """The position along an axis of the first maximum, or of the first NaN, as int64."""
-    same_dtype(x)
+    same_dtype(x, among=NUMBERS)
     return x.like(_reduced(x, axis, keep_dim, needs_elements=True), dtype="int64")
+
+
+@op(no_grad=True)
+def argmin(x: Variable, axis: int = -1, keep_dim: bool = False) -> Variable:
+    """The position along an axis of the first minimum, or of the first NaN, as int64."""
+    return argmax.infer(x, axis, keep_dim)

@@ -82,7 +82,13 @@ def test_only_a_bool_has_no_truth_and_all_are_hashable():
 
 @pytest.mark.parametrize(
     "build",
-    [lambda x: x == [1, 2], lambda x: np.ones(2) != x, lambda x: x < None, lambda x: x & x, lambda x: ~x],
+    [
+        lambda x: x == [1, 2],
+        lambda x: np.array(["a", "b"]) != x,
+        lambda x: x < None,
+        lambda x: x & x,
+        lambda x: ~x,
+    ],
 )
 def test_other_operands_are_refused(build):
     with mf.Program(), pytest.raises(mf.MiniflowError):

@@ -34,7 +34,18 @@ def sample_arguments(op):
 def composite_arguments(name):
     rows, ids = mf.data("rows", [-1, 12], lod_level=1), mf.data("ids", [-1], "int64", lod_level=1)
     numbers = {"size": SIZES.get(name, 4), "num_filters": 4, "num_heads": 2, "num_layers": 1}
-    return {"x": rows, "input": rows, "ids": ids} | numbers
+    arrays = {"condition": mf.data("mask", [12], "bool"), "y": 2, "value": 2, "updates": 2, "low": 3}
+    arrays |= {
+        "index": ids,
+        "indices": mf.data("places", [1, 2], "int64"),
+        "parameter": mf.parameter("p", [2]),
+    }
+    own = {
+        "L.split": {"sections": 2, "axis": 1},
+        "L.stack": {"xs": [rows], "axis": 1},
+        "L.uniform_like": {"low": 0},
+    }
+    return {"x": rows, "input": rows, "ids": ids} | numbers | arrays | own.get(name, {})
 
 
 def test_the_reference_is_fresh():

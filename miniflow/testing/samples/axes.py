@@ -1,9 +1,13 @@
-import builtins
-
 import numpy as np
 
-from miniflow.core.dtypes import INTS
+from miniflow.core.dtypes import FLOATS, INTS
+from miniflow.core.tensor import LoDTensor
 from miniflow.testing import Sample, Value, floats, ragged, reference
+
+
+@reference("constant", Sample([2, 2], [1, 0, 1, 1]), Sample([3], [0.1, -np.inf, 2]).only(FLOATS))
+def constant(shape: tuple[int, ...], values: tuple[float, ...], dtype: str) -> object:
+    return np.array(values, dtype).reshape(shape)
 
 
 @reference(
@@ -24,18 +28,11 @@ def stop_gradient(x: Value) -> object:
     return x.like(x)
 
 
+@reference("drop_lod", Sample(ragged(floats(7, 3))))
+def drop_lod(x: Value) -> object:
+    return LoDTensor(x.data)
+
+
 @reference("transpose", Sample(ragged(floats(7, 2, 3)), [0, 2, 1]), Sample(floats(4, 2, 3), [-1, 1, 0]))
 def transpose(x: Value, perm: tuple[int, ...]) -> object:
     return x.data.transpose(perm) if perm and perm[0] % x.ndim else x.like(x.data.transpose(perm))
-
-
-@reference(
-    "slice",
-    Sample(ragged(floats(7, 5, 2)), [1], [1], [-1]),
-    Sample(floats(6, 5), [-1, 0], [-3, 2], [99, 5]),
-)
-def slice(input: Value, axes: tuple[int, ...], starts: tuple[int, ...], ends: tuple[int, ...]) -> object:
-    parts = [builtins.slice(None)] * input.ndim
-    for axis, start, end in zip(axes, starts, ends, strict=True):
-        parts[axis] = np.s_[start:end]
-    return input.data[*parts] if {0, -input.ndim} & {*axes} else input.like(input.data[*parts])

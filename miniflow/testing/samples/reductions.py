@@ -3,6 +3,7 @@ from typing import Any
 
 import numpy as np
 
+from miniflow.core.dtypes import FLOATS, INTS
 from miniflow.testing import Sample, Value, floats, ragged, reference
 
 SAMPLES = [
@@ -11,6 +12,7 @@ SAMPLES = [
     Sample(ragged(floats(7, 4, 3)), [1], keep_dim=True),
     Sample(floats(4, 2, 3), [0, 2]),
 ]
+INTEGERS = Sample(ragged(floats(7, 4, 3)), 1).only(INTS)
 
 
 def _reduce(function: Callable[..., Any], x: Value, dim: Any, keep_dim: bool) -> object:
@@ -28,9 +30,30 @@ def reduce_mean(x: Value, dim: Any, keep_dim: bool) -> object:
     return _reduce(np.mean, x, dim, keep_dim)
 
 
-@reference("reduce_max", *SAMPLES)
+@reference("reduce_max", *(Sample(*s.args, **s.kwargs).only(FLOATS) for s in SAMPLES), INTEGERS)
 def reduce_max(x: Value, dim: Any, keep_dim: bool) -> object:
     return _reduce(np.max, x, dim, keep_dim)
+
+
+@reference("reduce_min", SAMPLES[2])
+def reduce_min(x: Value, dim: Any, keep_dim: bool) -> object:
+    return _reduce(np.min, x, dim, keep_dim)
+
+
+def log_sum_exp(data: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray:
+    top = np.nan_to_num(data.max(axis, keepdims=True, initial=-np.inf), nan=0, posinf=0, neginf=0)
+    result = np.log(np.exp(data - top).sum(axis, keepdims=True)) + top
+    return result if keepdims else result.squeeze(axis)
+
+
+@reference("logsumexp", Sample(ragged(floats(7, 3))), Sample(floats(4, 2, 3), [0, 2], keep_dim=True))
+def logsumexp(x: Value, axis: Any, keep_dim: bool) -> object:
+    return _reduce(log_sum_exp, x, axis, keep_dim)
+
+
+@reference("argmin", Sample(ragged(floats(7, 5))))
+def argmin(x: Value, axis: int, keep_dim: bool) -> object:
+    return _reduce(np.argmin, x, axis, keep_dim)
 
 
 @reference("argmax", Sample(ragged(floats(7, 5))), Sample(floats(4, 3), 0, keep_dim=True))

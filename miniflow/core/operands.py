@@ -1,0 +1,112 @@
+"""Brings the operands of an expression to one dtype, and turns its numbers and arrays into constants."""
+
+from __future__ import annotations
+
+from numbers import Real
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, Union
+
+import numpy as np
+
+from miniflow.core.dtypes import FLOATS, as_array
+from miniflow.core.errors import WrongTypeError
+
+if TYPE_CHECKING:
+    from miniflow.core.program import Program
+    from miniflow.core.variable import Variable
+
+Operand: TypeAlias = Union["Variable", float, np.generic, np.ndarray]
+
+DEFAULT_DTYPES = {"b": "bool", "i": "int64", "u": "int64", "f": "float32"}  # by NumPy's kind
+
+
+def is_variable(value: object) -> TypeGuard[Variable]:
+    return hasattr(value, "producer")  # the class cannot be imported here, since its operators use this file
+
+
+def apply(op: str, inputs: dict[str, Variable], **attrs: object) -> Variable:
+    """Append an op to the program that its inputs are being built in."""
+    first, *others = inputs.values()
+    return first.program.active(*others).append_op(op, inputs, attrs)["Out"]
+
+
+def apply_exactly(op: str, x: Variable, **attrs: object) -> Variable:
+    """The same for an op that makes integers of integers, so that the result is weak if `x` is."""
+    out = apply(op, {"X": x}, **attrs)
+    out.weak |= x.weak and out.dtype not in FLOATS
+    return out
+
+
+def append_constant(program: Program, value: np.ndarray, dtype: str) -> Variable:
+    attrs = {"shape": value.shape, "values": value.ravel().tolist(), "dtype": dtype}
+    return program.append_op("constant", {}, attrs)["Out"]
+
+
+def _is_constant(variable: Variable) -> bool:
+    return variable.producer is not None and variable.producer.type == "constant"
+
+
+def _checked(value: Any) -> Any:
+    if is_variable(value) or isinstance(value, int | np.bool_ | np.integer | np.floating):
+        return value
+    if isinstance(value, Real):
+        return float(value)
+    if isinstance(value, np.ndarray):
+        return as_array(value)
+    hint = "; wrap it in mf.constant" if isinstance(value, list | tuple) or hasattr(value, "shape") else ""
+    raise WrongTypeError(
+        f"a variable combines with variables, numbers and NumPy arrays, not with {type(value).__name__}{hint}"
+    )
+
+
+def _common_dtype(values: list[Any]) -> tuple[str, bool]:
+    """NumPy's result type, but that constants give way to a float variable. Also whether it is weak."""
+    strong = [v for v in values if is_variable(v) and not v.weak]
+    deciding = [v for v in strong if not _is_constant(v)] or strong
+    types = [v.dtype if is_variable(v) else v for v in values]
+    if any(v.dtype in FLOATS for v in deciding):
+        return np.result_type(*(v.dtype for v in deciding)).name, False
+    if strong:
+        others = (v for v in values if not is_variable(v))
+        return np.result_type(*(v.dtype for v in strong), *others).name, False
+    dtype = DEFAULT_DTYPES[np.result_type(*(0 if type(t) is int else t for t in types)).kind]
+    return dtype, dtype not in FLOATS
+
+
+def operands(*given: object, fractions: bool = False, program: Program | None = None) -> list[Variable]:
+    """Variables of one dtype, which with `fractions` is a float type. Numbers alone need a `program`."""
+    values = [*map(_checked, given)]
+    if program is None:
+        first, *others = filter(is_variable, values)
+        program = first.program.active(*others)
+    dtype, weak = _common_dtype(values)
+    if fractions and dtype not in FLOATS:
+        dtype, weak = "float32" if weak else "float64", False
+    converted = [_converted(program, value, dtype) for value in values]
+    for variable in converted:
+        variable.weak |= weak
+    return converted
+
+
+def _converted(program: Program, value: Any, dtype: str) -> Variable:
+    if not is_variable(value):
+        if np.ndim(value):
+            return append_constant(program, value, dtype)
+        attrs = {"shape": (), "value": np.asarray(value).item(), "dtype": dtype}
+        return program.append_op("fill_constant", {}, attrs)["Out"]
+    if value.dtype == dtype:
+        return value
+    if value.producer and _is_constant(value):  # from the numbers as they were given, and not as rounded
+        return program.append_op("constant", {}, {**value.producer.attrs, "dtype": dtype})["Out"]
+    return program.append_op("cast", {"X": value}, {"dtype": dtype})["Out"]
+
+
+def binary(op: str, x: object, y: object, fractions: bool = False) -> Variable:
+    """Apply an op to two operands, of which one at least is a variable."""
+    return apply(op, dict(zip("XY", operands(x, y, fractions=fractions), strict=True)))
+
+
+def power(x: object, y: object) -> Variable:
+    """`x ** y`. An exponent that is a number is compiled in, so that `x ** 2` is one product."""
+    if is_variable(x) and x.dtype in FLOATS and isinstance(y, Real):
+        return apply("pow", {"X": x}, exponent=float(y))
+    return binary("elementwise_pow", x, y)

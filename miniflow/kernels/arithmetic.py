@@ -1,0 +1,151 @@
+"""Kernels for NumPy's other elementwise functions."""
+
+import math
+from collections.abc import Sequence
+
+from miniflow import jit
+from miniflow.core.dtypes import FLOATS, INTS, NUMBERS
+from miniflow.core.op import Op
+from miniflow.jit.function import Function
+from miniflow.kernels.basic import view
+from miniflow.kernels.maxima import exceeds
+from miniflow.ops import arithmetic as ops
+
+MAX_PRODUCTS = 16  # the greatest exponent that is multiplied out; the rounding error grows with it
+
+
+def register_elementwise(op: Op, body: Function, dtypes: Sequence[str] = FLOATS) -> None:
+    """The body takes the op's inputs, and then its attributes."""
+
+    @jit.kernel(op, dtypes)
+    def kernel(ctx: jit.Context) -> None:
+        body(*map(ctx.input, op.slots), *map(ctx.attr, op.attributes), out=ctx.output("Out"))
+
+
+@jit.per_element
+def where(condition: bool, x: float, y: float) -> float:
+    return x if condition else y
+
+
+@jit.per_element
+def maximum(x: float, y: float) -> float:
+    return y if exceeds(y, x) else x
+
+
+@jit.per_element
+def minimum(x: float, y: float) -> float:
+    return x if x <= y or math.isnan(x) else y
+
+
+@jit.per_element
+def integer_quotient(x: int, y: int) -> int:
+    return x // y
+
+
+@jit.per_element
+def integer_remainder(x: int, y: int) -> int:
+    return x % y
+
+
+@jit.helper
+def divided(x: float, y: float) -> tuple[float, float]:
+    """NumPy's `divmod`. The remainder is exact, and the quotient follows from it."""
+    rest = math.fmod(x, y)
+    wraps = rest != 0.0 and (rest < 0.0) != (y < 0.0)
+    near = (x - rest) / y - (1.0 if wraps else 0.0)
+    whole = math.floor(near) + (1.0 if near - math.floor(near) > 0.5 else 0.0)
+    return x / y if y == 0.0 else whole, rest + y if wraps else rest
+
+
+@jit.per_element
+def quotient(x: float, y: float) -> float:
+    return divided(x, y)[0]
+
+
+@jit.per_element
+def remainder(x: float, y: float) -> float:
+    return divided(x, y)[1]
+
+
+@jit.per_element
+def power(x: float, y: float) -> float:
+    return math.pow(x, y)
+
+
+@jit.per_element
+def integer_power(x: int, y: int) -> int:
+    jit.require(y >= 0, "cannot raise an integer to the negative power {}; make it a float", y)
+    result, square = 1, int(x)
+    for bit in range(63):
+        result, square = result * square if y >> (bit & 63) & 1 else result, square * square
+    return result
+
+
+@jit.helper
+def multiplied_out(x: float, count: int) -> float:
+    half = multiplied_out(x * x, count // 2) if count > 1 else 1.0
+    return half * x if count % 2 else half
+
+
+@jit.per_element
+def simple_power(x: float, exponent: tuple[float]) -> float:
+    """For a whole exponent, or one half, which the tuple makes a constant."""
+    base, count = (math.sqrt(x), 1) if abs(exponent[0]) == 0.5 else (x, int(abs(exponent[0])))
+    return multiplied_out(base if exponent[0] >= 0 else 1.0 / base, count)
+
+
+@jit.kernel(ops.pow)
+def pow_(ctx: jit.Context) -> None:
+    x, exponent, out = ctx.input("X"), ctx.attr("exponent"), ctx.output("Out")
+    if abs(exponent) == 0.5 or (abs(exponent) <= MAX_PRODUCTS and exponent.is_integer()):
+        simple_power(x, (exponent,), out=out)
+    else:
+        power(x, exponent, out=out)
+
+
+@jit.per_element
+def absolute(x: float) -> float:
+    return abs(x)
+
+
+@jit.per_element
+def sign(x: float) -> float:
+    return 1 if x > 0 else -1 if x < 0 else x
+
+
+@jit.per_element
+def floor(x: float) -> float:
+    return math.floor(x)
+
+
+@jit.per_element
+def sin(x: float) -> float:
+    return math.sin(x)
+
+
+@jit.per_element
+def erf(x: float) -> float:
+    return math.erf(x)
+
+
+@jit.per_element
+def log1p(x: float) -> float:
+    return math.log1p(x)
+
+
+register_elementwise(ops.where, where, (*FLOATS, "bool"))  # without floats, Condition gives the key
+register_elementwise(ops.elementwise_max, maximum, NUMBERS)
+register_elementwise(ops.elementwise_min, minimum, NUMBERS)
+register_elementwise(ops.elementwise_floordiv, quotient)
+register_elementwise(ops.elementwise_floordiv, integer_quotient, INTS)
+register_elementwise(ops.elementwise_mod, remainder)
+register_elementwise(ops.elementwise_mod, integer_remainder, INTS)
+register_elementwise(ops.elementwise_pow, power)
+register_elementwise(ops.elementwise_pow, integer_power, INTS)
+register_elementwise(ops.abs, absolute, NUMBERS)
+register_elementwise(ops.sign, sign, NUMBERS)
+register_elementwise(ops.floor, floor)
+jit.kernel(ops.floor, INTS)(view)
+register_elementwise(ops.sin, sin)
+register_elementwise(ops.erf, erf)
+register_elementwise(ops.log1p, log1p)
