@@ -1,8 +1,8 @@
 """Shuffled batches from a ragged data set."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,21 @@ from miniflow.core.tensor import LoDTensor, NestedLists
 from miniflow.interop.arrow import columns_of, speaks_arrow
 
 
+class Batches(Iterator[dict[str, LoDTensor]]):
+    """The feeds of one epoch. Its length is their number in all, however many have been taken."""
+
+    def __init__(self, tensors: dict[str, LoDTensor], order: np.ndarray, bounds: Sequence[int]) -> None:
+        self._tensors, self._order = tensors, order
+        self._count, self._spans = len(bounds) - 1, pairwise(bounds)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __next__(self) -> dict[str, LoDTensor]:
+        picked = self._order[slice(*next(self._spans))]
+        return {name: tensor.take(picked) for name, tensor in self._tensors.items()}
+
+
 def batches(
     columns: Any,
     size: int | None = None,
@@ -20,7 +35,7 @@ def batches(
     rows: int | None = None,
     shuffle: bool = True,
     seed: int | np.random.Generator | None = None,
-) -> Iterator[dict[str, LoDTensor]]:
+) -> Batches:
     """Cut a data set into feeds for one epoch: of `size` examples, or of at most `rows` rows.
 
     An example is one outermost sequence, or one dense row, of each column. `rows` counts the rows of
@@ -36,18 +51,14 @@ def batches(
     if not isinstance(budget, int | np.integer) or budget < 1:
         raise InvalidError(f"give either size or rows, as a positive integer; got size={size}, rows={rows}")
     order = np.random.default_rng(seed).permutation(count) if shuffle else np.arange(count)
-    ragged = [tensor.lod for tensor in tensors.values() if tensor.lod and rows]
-    spent = offsets_of(np.sum([_rows_per_example(lod) for lod in ragged] or [np.ones(count, int)], 0)[order])
+    ragged = [_rows_per_example(tensor.lod) for tensor in tensors.values() if tensor.lod and rows]
+    if not ragged:
+        return Batches(tensors, order, range(0, count + int(budget), int(budget)))
+    spent, bounds = offsets_of(np.sum(ragged, 0)[order]), [0]
     budget = min(int(budget), int(spent[-1]))  # so that adding it cannot overflow
-
-    def feeds() -> Iterator[dict[str, LoDTensor]]:
-        start = 0
-        while start < count:
-            stop = max(start + 1, int(spent.searchsorted(spent[start] + budget, "right")) - 1)
-            yield {name: tensor.take(order[start:stop]) for name, tensor in tensors.items()}
-            start = stop
-
-    return feeds()
+    while (start := bounds[-1]) < count:
+        bounds.append(max(start + 1, int(spent.searchsorted(spent[start] + budget, "right")) - 1))
+    return Batches(tensors, order, bounds)
 
 
 def _column(name: str, value: Any) -> LoDTensor:

@@ -86,3 +86,15 @@ def test_batches_refuse_bad_arguments_at_once(columns, options, message):
 def test_a_column_of_lists(column, lod_level, shape):
     (feed,) = mf.batches({"x": column}, 9, shuffle=False)
     assert (len(feed["x"].lod), feed["x"].shape, feed["x"].count) == (lod_level, shape, len(column))
+
+
+@pytest.mark.parametrize(
+    ("limit", "count"), [({"size": 3}, 3), ({"size": 7}, 1), ({"size": 2**70}, 1), ({"rows": 5}, 4)]
+)
+def test_batches_are_an_iterator_that_knows_its_length(limit, count):
+    feeds = mf.batches(data_set(), shuffle=False, **limit)
+    assert iter(feeds) is feeds and len(feeds) == count
+    assert next(feeds)["index"][0] == 0
+    assert len(list(feeds)) == count - 1 and list(feeds) == []
+    assert len(feeds) == count
+    assert len(mf.batches({"words": ragged([])}, **limit)) == 0

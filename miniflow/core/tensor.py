@@ -2,7 +2,7 @@
 
 import struct
 from collections import deque
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import suppress
 from functools import partial
 from itertools import chain, pairwise
@@ -147,6 +147,58 @@ class LoDTensor:
         # NumPy's `take` is the faster gather, but it first copies the whole of a strided array.
         rows = self.data.take(picked, axis=0) if self.data.flags.c_contiguous else self.data[picked]
         return self.trusted(rows, tuple(lod))
+
+    def __len__(self) -> int:
+        if not self.data.ndim:
+            raise WrongTypeError("a 0-D tensor has no length; take its value with float()")
+        return self.count
+
+    def __bool__(self) -> bool:
+        """True even when empty, so that a kernel's `if ctx.grad("X"):` asks only whether there is one."""
+        return True
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._item, range(len(self)))
+
+    def __getitem__(self, index: int | slice | ArrayLike) -> Any:
+        """One outermost sequence, which is an array if no level is left; or a tensor of several.
+
+        One sequence and a slice without a step are views. Other slices, indices and masks copy.
+        """
+        count = len(self)
+        if isinstance(index, slice):
+            picked = range(count)[index]
+            return (
+                self._between(picked.start, len(picked)) if picked.step == 1 else self.take(np.array(picked))
+            )
+        if isinstance(index, tuple) or index is None or index is Ellipsis:
+            raise WrongTypeError(
+                "a LoDTensor is indexed by sequence alone; for other axes, index its `.data`"
+            )
+        given = to_host(LoDTensor(index).data)
+        if given.dtype == bool:
+            if given.shape != (count,):
+                raise InvalidError(f"expected a mask of shape [{count}], but got {list(given.shape)}")
+            return self.take(np.flatnonzero(given))
+        given = as_array(given, np.int64)
+        if given.ndim > 1:
+            raise InvalidError(f"expected a list of indices, but got shape {list(given.shape)}")
+        given = np.where((-count <= given) & (given < 0), given + count, given)
+        return self._item(int(given)) if not given.ndim and 0 <= given < count else self.take(given)
+
+    def _item(self, index: int) -> Any:
+        if len(self._lod) > 1:
+            one = self._between(index, 1)
+            return self.trusted(one.data, one.lod[1:])
+        return self.data[slice(*self._lod[0][index : index + 2]) if self._lod else index]
+
+    def _between(self, start: int, count: int) -> Self:
+        """A view of `count` outermost sequences."""
+        lod, stop = [], start + count
+        for offsets in self._lod:
+            lod.append(frozen(offsets[start : stop + 1] - offsets[start]))
+            start, stop = offsets.item(start), offsets.item(stop)
+        return self.trusted(self.data[start:stop], tuple(lod))
 
     def tolist(self) -> Any:
         """The values as lists, nested by sequence."""

@@ -1,5 +1,7 @@
 """LoDTensor's constructors."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -82,3 +84,49 @@ def test_take_picks_outermost_sequences():
     for indices, message in ([3], "index 3"), ([-1], "index -1"), ([True, False, True], "mask"):
         with pytest.raises(mf.MiniflowError, match=message):
             tensor.take(indices)
+
+
+DOCUMENTS = [[[4, 8, 15]], [], [[16, 23], [], [42, 7]], [[1]]]
+
+
+@pytest.mark.parametrize(
+    ("lists", "levels"), [(DOCUMENTS, 2), (DOCUMENTS[2], 1), ([[1, 2], [3, 4], [5, 6]], 0)], ids=str
+)
+def test_length_indices_slices_and_iteration_are_those_of_lists(lists, levels):
+    tensor = mf.LoDTensor.from_sequences(lists, levels) if levels else mf.LoDTensor(lists)
+    assert len(tensor) == len(lists)
+    assert [item.tolist() for item in tensor] == lists
+    assert [item.tolist() for item in reversed(tensor)] == lists[::-1]
+    for index in np.arange(-len(lists), len(lists)):
+        assert tensor[index].tolist() == lists[index]
+    for part in itertools.product([None, -9, -1, 1, 9], [None, -2, 0, 2, 9], [None, 2, -1]):
+        picked = tensor[slice(*part)]
+        assert mf.LoDTensor(picked.data, picked.lod).tolist() == lists[slice(*part)]
+    assert tensor[[-1, 0, 0]].tolist() == [lists[-1], lists[0], lists[0]]
+    assert tensor[np.arange(len(lists)) > 0].tolist() == lists[1:]
+    assert isinstance(tensor[0], mf.LoDTensor if levels > 1 else np.ndarray)
+    assert np.shares_memory(tensor[0], tensor.data) and np.shares_memory(tensor[:2], tensor.data)
+
+
+@pytest.mark.parametrize(
+    ("index", "message"),
+    [
+        (4, "index 4 is outside"),
+        ([0, -5], "index -5 is outside"),
+        (1.0, "expected int64"),
+        ((0, 1), r"index its `\.data`"),
+        ([True, False], r"mask of shape \[4\]"),
+        ([[0]], "a list of indices"),
+    ],
+)
+def test_a_bad_index_is_refused(index, message):
+    with pytest.raises(mf.MiniflowError, match=message):
+        mf.LoDTensor.from_sequences(DOCUMENTS, 2)[index]
+
+
+def test_tensors_without_sequences_stay_true_and_numbers_stay_numbers():
+    number = mf.LoDTensor(2.0)
+    assert number and mf.LoDTensor.from_sequences([])
+    assert np.mean([number, mf.LoDTensor(4.0)]) == 3
+    with pytest.raises(TypeError, match="0-D"):
+        list(number)
