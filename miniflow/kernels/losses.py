@@ -1,10 +1,11 @@
 """Kernels for losses."""
 
+from dataclasses import dataclass
 from math import exp
 from typing import Any
 
 from miniflow import jit
-from miniflow.jit import In, Out, finfo, lanes, require
+from miniflow.jit import In, Out, Shared, finfo, lanes, require
 from miniflow.kernels import softmax as helpers
 from miniflow.kernels.axes import rows_along
 from miniflow.ops import losses as ops
@@ -126,16 +127,27 @@ def normalizer(x: In, softmax: Any) -> tuple[float, float]:
     return shift, helpers.log_of_total(total)
 
 
-@jit.per_row
-def cross_entropy(x: In, label: In, softmax: Out, loss: Out, soft_label: bool, ignore_index: int) -> None:
-    shift, log_total = normalizer(x, softmax)
-    total = 0.0
-    if soft_label:
-        for j in lanes(len(x)):
-            total += 0.0 if label[j] == 0.0 else label[j] * (shift - x[j] + log_total)
-    elif label[0] != ignore_index:
-        total = shift - x[checked_label(label[0], len(x))] + log_total
-    loss[0] = total
+@dataclass(frozen=True)
+class Labels:
+    """How labels are read."""
+
+    soft: bool
+    ignore_index: int
+    smoothing: float
+
+
+@jit.helper
+def class_weight(weights: Any, j: int) -> float:
+    return 1.0 if weights is None else weights[j]
+
+
+@jit.helper
+def target(label: In, weights: Any, j: int, classes: int, labels: Labels) -> float:
+    """The factor of class j's `-log(softmax)` in the loss."""
+    share = label[j] if labels.soft else 1.0 if j == label[0] else 0.0
+    if labels.smoothing:
+        share = (1.0 - labels.smoothing) * share + labels.smoothing / float(classes)
+    return share * class_weight(weights, j)
 
 
 @jit.helper
@@ -145,25 +157,39 @@ def checked_label(label: int, classes: int) -> int:
 
 
 @jit.per_row
-def logits_grad(softmax: In, label: In, d_loss: In, d_x: Out, soft_label: bool, ignore_index: int) -> None:
-    weight = d_loss[0]
-    if soft_label:
-        mass = 0.0
-        for j in lanes(len(d_x)):
-            mass += label[j]
-        for j in lanes(len(d_x)):
-            d_x[j] = weight * (softmax[j] * mass - label[j])
-    else:
-        chosen = label[0]
-        for j in lanes(len(d_x)):
-            d_x[j] = 0.0 if chosen == ignore_index else weight * (softmax[j] - (1.0 if j == chosen else 0.0))
+def cross_entropy(x: In, label: In, softmax: Out, loss: Out, weights: Shared, labels: Labels) -> None:
+    shift, log_total = normalizer(x, softmax)
+    total = 0.0
+    if labels.soft or label[0] != labels.ignore_index:
+        chosen = 0 if labels.soft else checked_label(label[0], len(x))
+        if labels.soft or labels.smoothing:
+            for j in lanes(len(x)):
+                factor = target(label, weights, j, len(x), labels)
+                total += 0.0 if factor == 0.0 else factor * (shift - x[j] + log_total)
+        elif class_weight(weights, chosen) != 0.0:
+            total = class_weight(weights, chosen) * (shift - x[chosen] + log_total)
+    loss[0] = total
 
 
 @jit.per_row
-def soft_label_grad(x: In, d_loss: In, d_label: Out) -> None:
+def logits_grad(softmax: In, label: In, d_loss: In, d_x: Out, weights: Shared, labels: Labels) -> None:
+    counted, mass = labels.soft or label[0] != labels.ignore_index, 0.0
+    if labels.soft or labels.smoothing or weights is not None:
+        for j in lanes(len(d_x)):
+            mass += target(label, weights, j, len(d_x), labels)
+    else:
+        mass = 1.0
+    for j in lanes(len(d_x)):
+        slope = softmax[j] * mass - target(label, weights, j, len(d_x), labels)
+        d_x[j] = d_loss[0] * slope if counted else 0.0
+
+
+@jit.per_row
+def soft_label_grad(x: In, d_loss: In, d_label: Out, weights: Shared, labels: Labels) -> None:
     shift, log_total = normalizer(x, None)
     for j in lanes(len(x)):
-        d_label[j] = d_loss[0] * (shift - x[j] + log_total)
+        factor = d_loss[0] * (1.0 - labels.smoothing) * class_weight(weights, j)
+        d_label[j] = factor * (shift - x[j] + log_total)
 
 
 def _with_class_axis(tensor: jit.Tensor, logits: jit.Tensor, axis: int) -> jit.Tensor:
@@ -172,32 +198,32 @@ def _with_class_axis(tensor: jit.Tensor, logits: jit.Tensor, axis: int) -> jit.T
     return tensor.reshape(*logits.dims[:axis], 1, *logits.dims[axis + 1 :])
 
 
+def _labels(ctx: jit.Context, logits: jit.Tensor) -> tuple[jit.Tensor, jit.Tensor | None, Labels]:
+    """Label, with as many axes as the logits; the classes' weights; and how to read the two."""
+    labels, label = (
+        Labels(*map(ctx.attr, ("soft_label", "ignore_index", "label_smoothing"))),
+        ctx.input("Label"),
+    )
+    label = label if labels.soft else _with_class_axis(label, logits, ctx.attr("axis"))
+    return label, ctx.optional("Weight"), labels
+
+
 @jit.kernel(ops.softmax_with_cross_entropy)
 def softmax_with_cross_entropy(ctx: jit.Context) -> None:
-    logits, label, axis, soft_label = (
-        ctx.input("Logits"),
-        ctx.input("Label"),
-        ctx.attr("axis"),
-        ctx.attr("soft_label"),
-    )
-    reads = logits, label if soft_label else _with_class_axis(label, logits, axis)
+    logits, axis = ctx.input("Logits"), ctx.attr("axis")
+    label, *settings = _labels(ctx, logits)
     writes = ctx.output("Softmax"), _with_class_axis(ctx.output("Loss"), logits, axis)
-    with rows_along(ctx, [axis], reads, writes) as matrices:
-        cross_entropy(*matrices, soft_label, ctx.attr("ignore_index"))
+    with rows_along(ctx, [axis], [logits, label], writes) as matrices:
+        cross_entropy(*matrices, *settings)
 
 
 @jit.kernel(ops.softmax_with_cross_entropy.grad)
 def softmax_with_cross_entropy_grad(ctx: jit.Context) -> None:
-    softmax, label, axis, soft_label = (
-        ctx.input("Softmax"),
-        ctx.input("Label"),
-        ctx.attr("axis"),
-        ctx.attr("soft_label"),
-    )
-    label = label if soft_label else _with_class_axis(label, softmax, axis)
+    softmax, axis = ctx.input("Softmax"), ctx.attr("axis")
+    label, *settings = _labels(ctx, softmax)
     d_loss = _with_class_axis(ctx.grad("Loss"), softmax, axis)
     with rows_along(ctx, [axis], [softmax, label, d_loss], [ctx.grad("Logits")]) as matrices:
-        logits_grad(*matrices, soft_label, ctx.attr("ignore_index"))
+        logits_grad(*matrices, *settings)
     if ctx.grad("Label"):
         with rows_along(ctx, [axis], [ctx.input("Logits"), d_loss], [ctx.grad("Label")]) as matrices:
-            soft_label_grad(*matrices)
+            soft_label_grad(*matrices, *settings)

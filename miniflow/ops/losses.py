@@ -11,7 +11,7 @@ from miniflow.core.grad import GradContext, Grads
 from miniflow.core.inference import refuse_mistake, side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import Int64, axis_of, integers, same_dtype, same_shape, twin
+from miniflow.ops.checks import Int64, axis_of, integers, rank, same_dtype, same_shape, twin
 
 
 @op
@@ -59,22 +59,29 @@ def sigmoid_cross_entropy_with_logits(
 sigmoid_cross_entropy_with_logits.grad_maker(twin("X", "Label"))
 
 
-@op(outputs=["Loss"])
+@op(outputs=["Loss"], no_grad=["Weight"])
 def softmax_with_cross_entropy(
     logits: Variable,
     label: Variable,
     soft_label: bool = False,
     ignore_index: Int64 = -100,
     axis: int = -1,
+    weight: Variable | None = None,
+    label_smoothing: Annotated[float, Field(ge=0, le=1)] = 0.0,
 ) -> Variable:
     """`-log(softmax(Logits))` at each label. Also outputs Softmax, through which no gradient flows.
 
     Label holds class numbers, in the shape of Logits with a size of 1 at `axis` or without that axis, and
     the loss has its shape. A label of `ignore_index` has no loss. With `soft_label`, Label holds a weight
     for every logit instead, and the loss has a size of 1 at `axis`.
+
+    As in PyTorch, `label_smoothing` spreads that share of each label evenly over all classes, and each
+    class's term is then multiplied by its entry of Weight, which is [C].
     """
-    same_dtype(logits)
+    same_dtype(logits, weight)
     axis = axis_of(logits, axis)
+    if weight is not None:
+        agree(logits.dims[axis], rank(weight, 1)[0])
     dims = [*logits.dims[:axis], ONE, *logits.dims[axis + 1 :]]
     if soft_label:
         if ignore_index != -100:
@@ -97,5 +104,4 @@ def softmax_with_cross_entropy(
 
 @softmax_with_cross_entropy.grad_maker
 def _(g: GradContext) -> Grads:
-    reads = ["Softmax", "Label", "Logits"] if g.wants("Label") else ["Softmax", "Label"]
-    return g.grad_op(wrt=g.wanted, reads=reads)
+    return g.grad_op(wrt=g.wanted, reads=["Softmax", "Label", "Weight", *["Logits"] * g.wants("Label")])

@@ -1,3 +1,5 @@
+from typing import Any
+
 import numpy as np
 
 from miniflow.testing import Sample, Value, floats, ints, ragged, reference
@@ -32,19 +34,22 @@ def sigmoid_cross_entropy_with_logits(x: Value, label: Value, ignore_index: int,
 @reference(
     "softmax_with_cross_entropy",
     Sample(ragged(floats(7, 4)), [[0], [3], [1], [2], [1], [0], [3]], ignore_index=1),
-    Sample(floats(2, 4, 3), ints(2, 3, high=4), axis=1),
-    Sample(floats(5, 4), floats(5, 4, low=0.1, high=1), soft_label=True),
+    Sample(floats(2, 4, 3), ints(2, 3, high=4), axis=1, weight=floats(4, low=0)),
+    Sample(floats(5, 4), [0, 3, -100, 2, 2], weight=floats(4, low=0), label_smoothing=0.2),
+    Sample(floats(5, 4), floats(5, 4, low=0.1, high=1), True, weight=floats(4, low=0), label_smoothing=0.2),
 )
 def softmax_with_cross_entropy(
-    logits: Value, label: Value, soft_label: bool, ignore_index: int, axis: int
+    logits: Value, label: Value, weight: Value | None, soft_label: bool, axis: int, **attrs: Any
 ) -> object:
     shifted = logits.data - logits.data.max(axis, keepdims=True, initial=-np.inf)
     logs = shifted - np.logaddexp.reduce(shifted, axis, keepdims=True)
-    if soft_label:
-        loss = -(label.data * logs).sum(axis, keepdims=True)
-    else:
-        chosen = label.data if label.ndim == logits.ndim else np.expand_dims(label.data, axis)
-        picked = np.take_along_axis(logs, np.where(chosen == ignore_index, 0, chosen), axis)
-        loss = np.where(chosen == ignore_index, 0, -picked).reshape(label.shape)
+    classes = np.arange(logits.shape[axis]).reshape(-1, *[1] * (logits.ndim - 1 - axis % logits.ndim))
+    given = label.data if label.ndim == logits.ndim else np.expand_dims(label.data, axis)
+    smoothing = attrs["label_smoothing"]
+    target = (1 - smoothing) * (given if soft_label else given == classes) + smoothing / max(len(classes), 1)
+    target = target if weight is None else target * weight.data[classes]
+    loss = -np.where(target == 0, 0, target * logs).sum(axis, keepdims=True)
+    if not soft_label:
+        loss = np.where(given == attrs["ignore_index"], 0, loss).reshape(label.shape)
     along_rows = axis % logits.ndim == 0
     return {"Loss": loss if along_rows else logits.like(loss, label), "Softmax": logits.like(np.exp(logs))}
