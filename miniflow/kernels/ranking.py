@@ -147,7 +147,7 @@ def per_pair(total: float, pairs: int, normalize: bool) -> float:
     return total / float(max(pairs, 1)) if normalize else total
 
 
-def _lists(ctx: jit.Context) -> tuple[jit.Tensor, jit.Tensor]:
+def scored_lists(ctx: jit.Context) -> tuple[jit.Tensor, jit.Tensor]:
     """The scores and labels, each with the LoD that either has."""
     scores, labels = ctx.input("Score"), ctx.input("Label")
     rows = scores.rows if scores.rows.ragged else labels.rows
@@ -156,14 +156,14 @@ def _lists(ctx: jit.Context) -> tuple[jit.Tensor, jit.Tensor]:
 
 @jit.kernel(ops.sequence_rank_loss)
 def sequence_rank_loss(ctx: jit.Context) -> None:
-    (scores, labels), out, pairs = _lists(ctx), ctx.output("Out"), ctx.output("Pairs")
+    (scores, labels), out, pairs = scored_lists(ctx), ctx.output("Out"), ctx.output("Pairs")
     pair_losses(scores, labels, total := ctx.temporary(out.dims, out.dtype), pairs, over=scores.rows)
     per_pair(total, pairs, ctx.attr("normalize"), out=out)
 
 
 @jit.kernel(ops.sequence_rank_loss.grad)
 def sequence_rank_loss_grad(ctx: jit.Context) -> None:
-    (scores, labels), d_out = _lists(ctx), ctx.grad("Out")
+    (scores, labels), d_out = scored_lists(ctx), ctx.grad("Out")
     d_total = ctx.temporary(d_out.dims, d_out.dtype)
     per_pair(d_out, ctx.input("Pairs"), ctx.attr("normalize"), out=d_total)
     pair_losses_grad(scores, labels, d_total, ctx.grad("Score").reshape(scores.rows))

@@ -10,6 +10,7 @@ from miniflow.kernels import long_sequences
 from miniflow.kernels.elementwise import multiply
 from miniflow.kernels.maxima import pool_max
 from miniflow.kernels.sequence_edit import copy_from
+from miniflow.kernels.sequence_matmul import factors, max_of_products, pooled_grads
 from miniflow.kernels.softmax import softmax, softmax_columns, softmax_columns_grad, softmax_grad
 from miniflow.ops import sequence as ops
 
@@ -49,7 +50,8 @@ def sequence_softmax_grad(ctx: jit.Context) -> None:
 
 @jit.helper
 def pool_weight(pool_type: str) -> float:
-    return 1.0 / length() if pool_type == "average" else 1.0 / sqrt(length()) if pool_type == "sqrt" else 1.0
+    is_mean = pool_type in ("average", "mean")
+    return 1.0 / length() if is_mean else 1.0 / sqrt(length()) if pool_type == "sqrt" else 1.0
 
 
 @jit.per_row
@@ -71,6 +73,16 @@ def pool_end(x: In, out: SeqOut, pad_value: float, last: bool) -> None:
         out[j] = x[len(x) - 1 if last else 0, j] if len(x) else pad_value
 
 
+def _pool_max(ctx: jit.Context, x: jit.Tensor, out: jit.Tensor, pad_value: float) -> None:
+    index = ctx.output("MaxIndex")
+    if x.storage in factors and x.rows is x.storage.dims[0]:
+        max_of_products(ctx, *factors[x.storage], out, index, pad_value)
+    elif ctx.on_host:
+        pool_max(x, out, index, pad_value)
+    else:
+        long_sequences.max_in_pieces(ctx, x, out, index, pad_value)
+
+
 @jit.kernel(ops.sequence_pool)
 def sequence_pool(ctx: jit.Context) -> None:
     x, out, pool_type, pad_value = (
@@ -79,10 +91,12 @@ def sequence_pool(ctx: jit.Context) -> None:
         ctx.attr("pool_type"),
         ctx.attr("pad_value"),
     )
-    if pool_type == "max" and ctx.on_host:
-        pool_max(x, out, ctx.output("MaxIndex"), pad_value)
-    elif pool_type == "max":
-        long_sequences.max_in_pieces(ctx, x, out, ctx.output("MaxIndex"), pad_value)
+    if pool_type == "max":
+        _pool_max(ctx, x, out, pad_value)
+    elif pool_type == "min":
+        multiply(x, -1.0, out=(negated := ctx.temporary(x.dims, x.dtype)))
+        _pool_max(ctx, negated, highest := ctx.temporary(out.dims, out.dtype), -pad_value)
+        multiply(highest, -1.0, out=out)
     elif pool_type in ("first", "last"):
         pool_end(x, out, pad_value, pool_type == "last")
     elif pad_value == 0:
@@ -96,8 +110,8 @@ def sequence_pool(ctx: jit.Context) -> None:
 def pool_grad(d_out: SeqIn, index: SeqIn, d_x: Out, pool_type: str) -> None:
     weight = pool_weight(pool_type)
     for j in lanes(len(d_x)):
-        if pool_type in ("max", "first", "last"):
-            chosen = index[j] if pool_type == "max" else 0 if pool_type == "first" else length() - 1
+        if pool_type in ("max", "min", "first", "last"):
+            chosen = index[j] if index is not None else 0 if pool_type == "first" else length() - 1
             gradient = d_out[j]
             d_x[j] = gradient if position() == chosen else 0.0
         else:
@@ -116,6 +130,8 @@ def sequence_pool_grad(ctx: jit.Context) -> None:
         pool_end_grad(d_out, d_x, pool_type == "last")
     else:
         pool_grad(d_out, ctx.optional("MaxIndex"), d_x, pool_type)
+    if pool_type == "max":
+        pooled_grads[d_x.storage] = ctx.input("MaxIndex"), d_out
 
 
 def position_table(positions: int, width: int) -> np.ndarray:
@@ -127,9 +143,9 @@ def position_table(positions: int, width: int) -> np.ndarray:
 
 
 @jit.helper
-def add_encoding(x: In, encoding: In, out: Out, alpha: float, beta: float) -> None:
+def add_encoding(x: In, encoding: In, out: Out, alpha: float | None, beta: float) -> None:
     for j in lanes(len(x)):
-        out[j] = alpha * x[j] + beta * encoding[j]
+        out[j] = (x[j] if alpha is None else alpha * x[j]) + beta * encoding[j]
 
 
 @jit.per_row
@@ -147,7 +163,8 @@ def add_position_encoding(ctx: jit.Context) -> None:
     x = ctx.input("X")
     encode, positions = (encode_ragged, x.rows.longest) if x.rows.ragged else (encode_dense, x.dims[1])
     table = ctx.table(position_table, positions, x.dims[-1], x.dtype)
-    encode(x.as_rows(), table, ctx.output("Out").as_rows(), ctx.attr("alpha"), ctx.attr("beta"))
+    alpha = None if ctx.attr("alpha") == 1 else ctx.attr("alpha")
+    encode(x.as_rows(), table, ctx.output("Out").as_rows(), alpha, ctx.attr("beta"))
 
 
 @jit.kernel(ops.add_position_encoding.grad)

@@ -60,8 +60,18 @@ from miniflow.ops.losses import (
     sigmoid_cross_entropy_with_logits,
     softmax_with_cross_entropy,
 )
+from miniflow.ops.metrics import auc, ndcg, reciprocal_rank
 from miniflow.ops.normalization import softmax
 from miniflow.ops.padding import sequence_mask, sequence_unpad
+from miniflow.ops.positions import (
+    sequence_argsort,
+    sequence_cumsum,
+    sequence_filter,
+    sequence_gather,
+    sequence_lengths,
+    sequence_positions,
+    sequence_shift,
+)
 from miniflow.ops.ranking import sequence_log_softmax, sequence_rank_loss, sequence_topk
 from miniflow.ops.rectifiers import elu, leaky_relu, silu, softplus
 from miniflow.ops.recurrent import gru, lstm
@@ -76,4 +86,5 @@ from miniflow.ops.sequence_edit import (
     sequence_slice,
 )
 from miniflow.ops.sequence_expand import sequence_expand, sequence_expand_as
+from miniflow.ops.sequence_matmul import sequence_matmul
 from miniflow.ops.sequence_window import sequence_enumerate

@@ -13,7 +13,7 @@ from miniflow.core.variable import Variable
 from miniflow.ops.checks import same_dtype, twin
 
 PoolType = Annotated[
-    Literal["sum", "average", "sqrt", "max", "first", "last"],
+    Literal["sum", "average", "mean", "sqrt", "max", "min", "first", "last"],
     BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name),
 ]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -34,17 +34,18 @@ sequence_softmax.grad_maker(twin("Out"))
 def sequence_pool(x: Variable, pool_type: PoolType = "average", pad_value: float = 0.0) -> Variable:
     """One row for each sequence; `pad_value` for an empty one. "sqrt" is the sum over the root of the length.
 
-    "max" also outputs MaxIndex, the position of the first maximum, which gets the whole gradient.
+    "mean" is "average". "max" and "min" also output MaxIndex, the position of the first such value, which
+    gets the whole gradient.
     """
     same_dtype(x)
-    if pool_type == "max":
+    if pool_type in ("max", "min"):
         side_outputs(MaxIndex=x.like(rows=x.rows.parent, dtype="int64"))
     return x.like(rows=x.rows.parent)
 
 
 @sequence_pool.grad_maker
 def _(g: GradContext) -> Grads:
-    return g.grad_op(wrt=["X"], reads=["MaxIndex"] if g.attr("pool_type") == "max" else [])
+    return g.grad_op(wrt=["X"], reads=["MaxIndex"] if "MaxIndex" in g.operation.outputs else [])
 
 
 def _check_even(width: int) -> None:

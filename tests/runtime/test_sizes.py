@@ -30,6 +30,11 @@ def joined(lists):
 # A graph on a column of ids, and what it makes of a batch of lists.
 CASES = {
     "erase": (lambda x: L.sequence_erase(x, [2]), lambda b: [[n for n in s if n != 2] for s in b]),
+    "filter": (lambda x: L.sequence_filter(x, x != 2), lambda b: [[n for n in s if n != 2] for s in b]),
+    "matmul": (
+        lambda x: L.sequence_pool(L.sequence_matmul(*[L.cast(x, "float32")] * 2), "last"),
+        lambda b: [[n * s[-1] for n in s] for s in b],
+    ),
     "topk": (lambda x: L.sequence_topk(x, 3)[0], lambda b: [sorted(s)[::-1][:3] for s in b]),
     "slice": (
         lambda x: L.sequence_slice(x, L.fill_like(lengths(x), 1), lengths(x) - 1),

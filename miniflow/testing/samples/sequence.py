@@ -23,8 +23,10 @@ def sequence_softmax(x: Value) -> object:
 POOLS = {
     "sum": lambda rows: rows.sum(axis=0),
     "average": lambda rows: rows.mean(axis=0),
+    "mean": lambda rows: rows.mean(axis=0),
     "sqrt": lambda rows: rows.sum(axis=0) / np.sqrt(len(rows)),
     "max": lambda rows: rows.max(axis=0),
+    "min": lambda rows: rows.min(axis=0),
     "first": lambda rows: rows[0],
     "last": lambda rows: rows[-1],
 }
