@@ -12,12 +12,12 @@ from math import exp, inf
 from typing import Any
 
 from miniflow import jit
-from miniflow.core.dims import Dim, as_dim, product
+from miniflow.core.dims import as_dim
 from miniflow.jit import (
     In,
     Out,
     SeqIn,
-    SeqOut,
+    Shared,
     SharedOut,
     Siblings,
     View,
@@ -29,23 +29,38 @@ from miniflow.jit import (
     row,
 )
 from miniflow.jit.standard import copy
+from miniflow.kernels.positions import first_row
+from miniflow.kernels.random import random_word
+from miniflow.kernels.sequence_matmul import cost_against
 from miniflow.kernels.softmax import reciprocal, shift_for
 from miniflow.ops import attention as ops
 
 BLOCK = 96  # rows of the other side
 LANES = 16  # rows of a tile that one `lanes` loop takes
 LONG = 512  # rows of a sequence that is worth a second backward pass, to spread it over more threads
+FAR = 2**56  # positions: further than any two are apart
 
 
 @dataclass(frozen=True)
 class Heads:
     """What a body is compiled for."""
 
-    number: int
+    number: int  # of query heads
+    group: int  # of these, that share one head of keys and values
     key_width: int
     value_width: int
     tile: int
-    causal: bool
+    back: int  # how many positions before its own a query sees
+    ahead: int  # and after it
+    masked: bool  # whether either is limited
+    dropout_prob: float
+
+
+@jit.helper
+def dropout_factor(seed: Any, query: int, head: int, key: int, heads: Heads) -> float:
+    """What dropout multiplies a weight by. `query` is a row of the whole batch, and `key` a position."""
+    word = random_word(seed[0], (query * heads.number + head) << 32 | key)
+    return 0.0 if word < int(heads.dropout_prob * 2**32) else reciprocal(1.0 - heads.dropout_prob)
 
 
 @jit.helper
@@ -80,60 +95,81 @@ def fill(x: View, rows: int, value: float) -> View:
 
 
 @jit.helper
-def add_visible(weights: View, values: View, out: View, diagonal: int, lower: bool, causal: bool) -> None:
-    """`out += weights @ values`, where row i sees the values up to `i + diagonal`, or from there on.
+def add_visible(weights: View, values: View, out: View, low: int, high: int, masked: bool) -> None:
+    """`out += weights @ values`, where row i sees the values from `i + low` to `i + high`, both included.
 
     The other weights are zero, but zero times a NaN or an infinity would still show it.
     """
     spoilt = 0.0
-    if causal and (diagonal < len(values) if lower else diagonal + len(out) > 0):
+    if masked and (high < len(values) or low + len(out) > 0):
         for j in lanes(values.width):
             for k in range(len(values)):
                 spoilt += values[k, j] * 0.0
-    if causal and spoilt != 0.0:
+    if masked and spoilt != 0.0:
         for i in range(len(out)):
-            edge = min(max(i + diagonal + lower, 0), len(values))
-            start, stop = 0 if lower else edge, edge if lower else len(values)
+            start, stop = min(max(i + low, 0), len(values)), min(max(i + high + 1, 0), len(values))
             dot(weights[i : i + 1, start:stop], values[start:stop], out[i : i + 1], add=True)
     else:
         dot(weights, values, out, add=True)
 
 
+@jit.helper
+def hide(scores: View, count: int, left: int, lane: int, low: int, high: int, heads: Heads) -> None:
+    """Mask a lane's scores outside `lane + low` to `lane + high`. Its loop's first lane is `left`."""
+    if heads.back < FAR:
+        for o in range(min(left + LANES + low, count)):
+            score = scores[o, lane]
+            scores[o, lane] = -inf if o - low < lane else score
+    if heads.ahead < FAR:
+        for o in range(max(left + 1 + high, 0), count):
+            score = scores[o, lane]
+            scores[o, lane] = -inf if o - high > lane else score
+
+
 @jit.per_row
 def attend(
-    q: Siblings, k: Siblings, v: Siblings, out: SharedOut, norms: SharedOut, scale: float, heads: Heads
+    q: Siblings,
+    k: Siblings,
+    v: Siblings,
+    out: SharedOut,
+    norms: SharedOut,
+    seed: Shared,
+    scale: float,
+    heads: Heads,
 ) -> None:
     tile, at = heads.tile, position() & -heads.tile
-    rows, stop = min(tile, length() - at), min(len(k), at + tile) if heads.causal else len(k)
+    rows = min(tile, length() - at)
+    start, stop = max(at - heads.back, 0), min(len(k), at + rows + heads.ahead)
     top_row, (first_head, end_head) = row() - position() + at, my_heads(at, at + rows, heads.number)
     for head in range(first_head, end_head):
         queries = transposed(of_head(q, at, rows, head, heads.key_width), heads.key_width, tile)
         total, scores = fill(local(tile, heads.value_width), rows, 0.0), local(BLOCK, tile)
         tops, sums, decay = fill(local(1, tile), 1, -inf), fill(local(1, tile), 1, 0.0), local(tile)
-        for first in range(0, stop, BLOCK):
-            count = min(BLOCK, stop - first)
-            dot(of_head(k, first, count, head, heads.key_width), queries, scores[:count, : queries.width])
+        for first in range(start, stop, BLOCK):
+            count, low, high = min(BLOCK, stop - first), at - first - heads.back, at - first + heads.ahead
+            keys = of_head(k, first, count, head // heads.group, heads.key_width)
+            dot(keys, queries, scores[:count, : queries.width])
             for left in range(0, rows, LANES):
                 for lane in lanes(left, left + LANES):
                     top, added = tops[lane], 0.0
-                    if heads.causal:
-                        for o in range(max(at + left + 1 - first, 0), count):
-                            score = scores[o, lane]
-                            scores[o, lane] = -inf if first + o - at > lane else score
+                    hide(scores, count, left, lane, low, high, heads)
                     for o in range(count):
                         found = scores[o, lane]
                         top = found if found > top else top  # a NaN shows in the sum anyway
                     shift = shift_for(top)
                     for o in range(count):
-                        scores[o, lane] = weight = exp((scores[o, lane] - shift) * scale)
+                        weight = exp((scores[o, lane] - shift) * scale)
                         added += weight
+                        if seed is not None:
+                            weight *= dropout_factor(seed, top_row + lane, head, first + o, heads)
+                        scores[o, lane] = weight
                     decay[lane] = exp((tops[lane] - shift) * scale)
                     tops[lane], sums[lane] = top, sums[lane] * decay[lane] + added
-            for i in range(rows if first else 0):
+            for i in range(rows if first > start else 0):
                 for d in lanes(heads.value_width):
                     total[i, d] *= decay[i]
-            values = of_head(v, first, count, head, heads.value_width)
-            add_visible(scores[:count, :rows].T, values, total[:rows], at - first, True, heads.causal)
+            values = of_head(v, first, count, head // heads.group, heads.value_width)
+            add_visible(scores[:count, :rows].T, values, total[:rows], low, high, heads.masked)
         for i in range(rows):
             factor = reciprocal(sums[i])
             norms[top_row + i, 2 * head], norms[top_row + i, 2 * head + 1] = shift_for(tops[i]), factor
@@ -141,12 +177,17 @@ def attend(
                 out[top_row + i, head * heads.value_width + d] = total[i, d] * factor
 
 
-def _settings(ctx: jit.Context) -> tuple[float, Heads]:
+def _settings(ctx: jit.Context) -> tuple[jit.Tensor | None, float, Heads]:
+    """The seed, if any weight is to be dropped; the scale; and the heads."""
     q, k, v = map(ctx.input, "QKV")
-    number = ctx.attr("num_heads")
-    key_width, value_width = ((size or 0) // number for size in (q.width.size or k.width.size, v.width.size))
-    heads = Heads(number, key_width, value_width, 64 if ctx.on_host else LANES, ctx.attr("causal"))
-    return ctx.attr("scale") or key_width**-0.5, heads
+    number, probability = ctx.attr("num_heads"), 0.0 if ctx.is_test else ctx.attr("dropout_prob")
+    shared = ctx.attr("num_kv_heads") or number
+    key_width = (q.width.size or k.width.size or 0) // number
+    back = min((ctx.attr("window") or FAR + 1) - 1, FAR)
+    ahead = 0 if ctx.attr("causal") else back
+    widths, tile = (key_width, (v.width.size or 0) // shared), 64 if ctx.on_host else LANES
+    heads = Heads(number, number // shared, *widths, tile, back, ahead, ahead < FAR, probability)
+    return ctx.input("Seed") if probability else None, ctx.attr("scale") or key_width**-0.5, heads
 
 
 def _inputs(ctx: jit.Context) -> tuple[jit.Tensor, jit.Tensor, jit.Tensor]:
@@ -155,15 +196,12 @@ def _inputs(ctx: jit.Context) -> tuple[jit.Tensor, jit.Tensor, jit.Tensor]:
     return q, k, v.reshape(k.rows, v.width)
 
 
-def _cost(other: jit.Tensor) -> Dim:
-    """Of a row that meets the longest sequence of the other side."""
-    return product([other.rows.longest, other.width])
-
-
 @jit.kernel(ops.sequence_attention)
 def sequence_attention(ctx: jit.Context) -> None:
     q, k, v = _inputs(ctx)
-    attend(q, k, v, ctx.output("Out"), ctx.output("Norms"), *_settings(ctx), over=q.rows, cost=_cost(k))
+    attend(
+        q, k, v, ctx.output("Out"), ctx.output("Norms"), *_settings(ctx), over=q.rows, cost=cost_against(k)
+    )
 
 
 @jit.per_row
@@ -182,8 +220,9 @@ def query_terms(norms: View, means: View, query: int, head: int) -> tuple[float,
 
 
 @jit.helper
-def zeroed(x: Any, first: int, count: int, head: int, width: int) -> Any:
-    if x is not None:
+def totals(x: Any, first: int, count: int, head: int, width: int, are_new: bool) -> Any:
+    """A head's part of some rows of a gradient. New ones start from zero."""
+    if x is not None and are_new:
         for i in range(first, first + count):
             for d in lanes(width):
                 x[i, head * width + d] = 0.0
@@ -203,6 +242,7 @@ def attend_grad(
     by_tile: int,
     norms: Siblings,
     means: Siblings,
+    seed: Shared,
     scale: float,
     heads: Heads,
     of_queries: bool,
@@ -211,24 +251,27 @@ def attend_grad(
 
     Unless the work is shared `by_tile`, one row takes all tiles of a head, and also adds to `d_other`.
     """
-    tile, key_width, value_width, causal = heads.tile, heads.key_width, heads.value_width, heads.causal
+    tile, key_width, value_width, masked = heads.tile, heads.key_width, heads.value_width, heads.masked
+    back, ahead = (heads.back, heads.ahead) if of_queries else (heads.ahead, heads.back)
+    own_group, other_group = (1, heads.group) if of_queries else (heads.group, 1)
     begin = position() & -tile if by_tile else 0
     end = min(begin + tile, length()) if by_tile else length()
-    first_head, end_head = my_heads(begin, end, heads.number)
-    for head in range(first_head, end_head):
+    first_head, end_head = my_heads(begin, end, heads.number // own_group)
+    for head in range(first_head * own_group, end_head * own_group):
+        own_head, other_head, is_first = head // own_group, head // other_group, head % own_group == 0
         for at in range(begin, end, tile):
-            start, rows = at if causal and not of_queries else 0, min(tile, end - at)
-            stop = min(len(other), at + tile) if causal and of_queries else len(other)
-            keys = of_head(own, at, rows, head, key_width)
+            rows, top_row = min(tile, end - at), row() - position() + at
+            start, stop = max(at - back, 0), min(len(other), at + rows + ahead)
+            keys = of_head(own, at, rows, own_head, key_width)
             own_tile = transposed(keys, key_width, tile)
-            value_tile = transposed(of_head(own_values, at, rows, head, value_width), value_width, tile)
-            total = zeroed(d_own, row() - position() + at, rows, head, key_width)
-            value_total = zeroed(d_values, row() - position() + at, rows, head, value_width)
+            value_tile = transposed(of_head(own_values, at, rows, own_head, value_width), value_width, tile)
+            total = totals(d_own, top_row, rows, own_head, key_width, is_first)
+            value_total = totals(d_values, top_row, rows, own_head, value_width, is_first)
             weights, d_scores = local(BLOCK, tile), local(BLOCK, tile)
             for first in range(start, stop, BLOCK):
-                count = min(BLOCK, stop - first)
-                block = of_head(other, first, count, head, key_width)
-                value_block = of_head(other_values, first, count, head, value_width)
+                count, low, high = min(BLOCK, stop - first), at - first - back, at - first + ahead
+                block = of_head(other, first, count, other_head, key_width)
+                value_block = of_head(other_values, first, count, other_head, value_width)
                 dot(block, own_tile, weights[:count, : own_tile.width])
                 dot(value_block, value_tile, d_scores[:count, : own_tile.width])
                 for left in range(0, rows, LANES):
@@ -239,28 +282,23 @@ def attend_grad(
                             shift, factor, mean = (
                                 terms if of_queries else query_terms(norms, means, first + o, head)
                             )
-                            ahead = first + o - at
-                            masked = causal and (ahead > lane if of_queries else ahead < lane)
+                            kept = 1.0
+                            if seed is not None:
+                                query = top_row + lane if of_queries else other_start[0] + first + o
+                                key = first + o if of_queries else at + lane
+                                kept = dropout_factor(seed, query, head, key, heads)
+                            hidden = (back < FAR and o - low < lane) or (ahead < FAR and o - high > lane)
                             weight = exp(min(weights[o, lane] - shift, 0.0) * scale) * factor
-                            d_score = weight * (d_scores[o, lane] - mean) * scale
-                            weights[o, lane], d_scores[o, lane] = (
-                                0.0 if masked else weight,
-                                0.0 if masked else d_score,
-                            )
+                            d_score = weight * (d_scores[o, lane] * kept - mean) * scale
+                            weights[o, lane] = 0.0 if hidden else weight * kept
+                            d_scores[o, lane] = 0.0 if hidden else d_score
                 if d_own is not None:
-                    add_visible(d_scores[:count, :rows].T, block, total, at - first, of_queries, causal)
+                    add_visible(d_scores[:count, :rows].T, block, total, low, high, masked)
                 if d_values is not None:
-                    add_visible(
-                        weights[:count, :rows].T, value_block, value_total, at - first, of_queries, causal
-                    )
+                    add_visible(weights[:count, :rows].T, value_block, value_total, low, high, masked)
                 if d_other is not None and not by_tile:
-                    d_block = of_head(d_other, other_start[0] + first, count, head, key_width)
-                    add_visible(d_scores[:count, :rows], keys, d_block, first - at, True, causal)
-
-
-@jit.per_sequence
-def first_row(start: SeqOut) -> None:
-    start[0] = row()
+                    d_block = of_head(d_other, other_start[0] + first, count, other_head, key_width)
+                    add_visible(d_scores[:count, :rows], keys, d_block, -high, -low, masked)
 
 
 def _is_dominant(longest: int, rows: int, heads: int) -> int:
@@ -270,13 +308,14 @@ def _is_dominant(longest: int, rows: int, heads: int) -> int:
 
 @jit.kernel(ops.sequence_attention.grad)
 def sequence_attention_grad(ctx: jit.Context) -> None:
-    (q, k, v), (scale, heads), (d_q, d_k, d_v) = _inputs(ctx), _settings(ctx), map(ctx.grad, "QKV")
-    d_out, means = ctx.grad("Out").reshape(q.rows, v.width), ctx.temporary([q.rows, heads.number], q.dtype)
-    mean_weight_grad(ctx.input("Out"), d_out, means, heads)
-    common, starts, by_tile = (ctx.input("Norms"), means, scale, heads), None, None
+    (q, k, v), (seed, scale, heads), (d_q, d_k, d_v) = _inputs(ctx), _settings(ctx), map(ctx.grad, "QKV")
+    out, means = ctx.input("Out"), ctx.temporary([q.rows, heads.number], q.dtype)
+    mean_weight_grad(out, d_out := ctx.grad("Out").reshape(*out.dims), means, heads)
+    common, starts, by_tile = (ctx.input("Norms"), means, seed, scale, heads), None, None
     if d_q and ctx.on_host:  # a GPU always needs more items than there are heads
-        by_tile = k.rows.derive(_is_dominant, k.rows.longest, k.rows, as_dim(heads.number))
+        by_tile = k.rows.derive(_is_dominant, k.rows.longest, k.rows, as_dim(heads.number // heads.group))
         copy(0.0, out=d_q)
+    if by_tile or seed:
         first_row(starts := ctx.temporary([q.rows.parent], "int64"), over=q.rows)
     attend_grad(
         k,
@@ -285,14 +324,27 @@ def sequence_attention_grad(ctx: jit.Context) -> None:
         d_out,
         d_k,
         d_v,
-        starts and d_q,
+        by_tile and d_q,
         starts,
         by_tile or True,
         *common,
         False,
         over=k.rows,
-        cost=_cost(q),
+        cost=cost_against(q),
     )
     attend_grad(
-        q, d_out, k, v, d_q, None, None, None, True, *common, True, over=q.rows, cost=_cost(k), when=by_tile
+        q,
+        d_out,
+        k,
+        v,
+        d_q,
+        None,
+        None,
+        None,
+        True,
+        *common,
+        True,
+        over=q.rows,
+        cost=cost_against(k),
+        when=by_tile,
     )

@@ -13,31 +13,45 @@ from miniflow.kernels.attention import LONG
 HEADS, WIDTH = 2, 8
 
 
-def attention(q, k, v, d_out, q_lengths, k_lengths, causal):
-    """The result, and the gradients for q, k and v."""
-    with mf.Program() as program:
-        inputs = [mf.data(name, [-1, WIDTH], "float64", 1) for name in "qkv"]
-        out = L.sequence_attention(*inputs, HEADS, causal)
-        grads = mf.gradients([out], inputs, [mf.data("d_out", [-1, WIDTH], "float64")])
+def attention(q, k, v, d_out, q_lengths, k_lengths, causal, window=None, dropout_prob=0.0, device="cpu"):
+    """The result, and the gradients for q, k and v. The keys may have fewer heads."""
     given = {"q": (q, q_lengths), "k": (k, k_lengths), "v": (v, k_lengths)}
+    with mf.Program(seed=0) as program:
+        inputs = [mf.data(name, [-1, x.shape[1]], "float64", 1) for name, (x, _) in given.items()]
+        options = {
+            "num_kv_heads": k.shape[1] * HEADS // WIDTH,
+            "window": window,
+            "dropout_prob": dropout_prob,
+        }
+        out = L.sequence_attention(*inputs, HEADS, causal, **options)
+        grads = mf.gradients([out], inputs, [mf.data("d_out", out.shape, "float64")])
     feed = {name: mf.LoDTensor.from_lengths(x, [lengths]) for name, (x, lengths) in given.items()}
-    return [*map(np.asarray, mf.Executor().run(program, feed | {"d_out": d_out}, [out, *grads]))]
+    return [*map(np.asarray, mf.Executor(device).run(program, feed | {"d_out": d_out}, [out, *grads]))]
 
 
-def reference(q, k, v, d_out, q_lengths, k_lengths, causal):
-    out, d_q, d_k, d_v = map(np.zeros_like, (q, q, k, v))
-    size = WIDTH // HEADS
+def reference(q, k, v, d_out, q_lengths, k_lengths, causal, window=None, factors=None):
+    """`factors` has dropout's for each row of `q`, head and key."""
+    out, d_q, d_k, d_v = map(np.zeros_like, (d_out, q, k, v))
+    size, value_size = WIDTH // HEADS, d_out.shape[1] // HEADS
     spans = [pairwise(np.cumsum([0, *lengths])) for lengths in (q_lengths, k_lengths)]
     for queries, keys in zip(*spans, strict=True):
-        for left in range(0, WIDTH, size):
-            i, j = ((slice(*rows), slice(left, left + size)) for rows in (queries, keys))
+        for head in range(HEADS):
+            shared = head * k.shape[1] // WIDTH
+            i, j, o, u = (
+                (slice(*rows), slice(h * width, (h + 1) * width))
+                for width in (size, value_size)
+                for rows, h in ((queries, head), (keys, shared))
+            )
             weights = np.exp(q[i] @ k[j].T / size**0.5)
             weights = np.tril(weights) if causal else weights
-            weights /= weights.sum(1, keepdims=True)
-            d_weights = d_out[i] @ v[j].T
+            weights = np.triu(np.tril(weights, window - 1), 1 - window) if window else weights
+            weights /= weights.sum(1, keepdims=True).clip(min=1e-300)
+            kept = 1 if factors is None else factors[i[0], head, : len(k[j])]
+            d_weights = d_out[o] @ v[u].T * kept
             d_scores = weights * (d_weights - (weights * d_weights).sum(1, keepdims=True)) / size**0.5
-            out[i], d_q[i] = weights @ v[j], d_scores @ k[j]
-            d_k[j], d_v[j] = d_scores.T @ q[i], weights.T @ d_out[i]
+            out[o], d_q[i] = weights * kept @ v[u], d_scores @ k[j]
+            d_k[j] += d_scores.T @ q[i]
+            d_v[u] += (weights * kept).T @ d_out[o]
     return out, d_q, d_k, d_v
 
 
@@ -76,3 +90,26 @@ def test_one_dominant_sequence_and_its_gradients(q_lengths, k_lengths, causal):
     arguments = *random_inputs(q_lengths, k_lengths), q_lengths, k_lengths, causal
     for result, expected in zip(attention(*arguments), reference(*arguments), strict=True):
         assert_allclose(result, expected, atol=1e-12)
+
+
+@pytest.mark.parametrize(("causal", "window"), [(False, 70), (True, 1)])
+@pytest.mark.parametrize(
+    ("q_lengths", "k_lengths"), [([300, 0, 9, 130], [120, 5, 0, 300]), ([LONG + 9], [LONG + 99])]
+)
+def test_a_window_over_shared_keys(q_lengths, k_lengths, causal, window):
+    q, k, v, d_out = random_inputs(q_lengths, k_lengths)
+    arguments = q, k[:, :4], v[:, :4], d_out, q_lengths, k_lengths, causal, window
+    for result, expected in zip(attention(*arguments), reference(*arguments), strict=True):
+        assert_allclose(result, expected, atol=1e-12)
+
+
+def test_a_window_hides_a_nan_on_both_sides():
+    q, k, v, d_out = random_inputs([400], [400])
+    k, v = k[:, :4], v[:, :4]
+    expected = reference(q, k, v, d_out, [400], [400], False, 70)
+    k[200] = v[200] = np.nan
+    results = attention(q, k, v, d_out, [400], [400], False, 70)
+    for result, wanted, reach in zip(results, expected, [69, 69, 138, 138], strict=True):
+        near = abs(np.arange(400) - 200) <= reach
+        assert_allclose(result[~near], wanted[~near], atol=1e-12)
+        assert np.isnan(result[near]).all()

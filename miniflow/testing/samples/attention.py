@@ -1,3 +1,5 @@
+from typing import Any
+
 import numpy as np
 
 from miniflow.testing import Sample, Value, floats, ragged, reference
@@ -8,19 +10,30 @@ QUERIES, KEYS = [[2, 19, 1]], [[3, 67, 0]]  # across the edges of a tile and of 
 @reference(
     "sequence_attention",
     Sample(ragged(floats(22, 4), QUERIES), ragged(floats(70, 4), KEYS), ragged(floats(70, 6), KEYS), 2),
-    Sample(*(ragged(floats(22, 3), QUERIES) for _ in "qkv"), causal=True, scale=0.7),
+    Sample(
+        *(ragged(floats(22, width), QUERIES) for width in (6, 3, 2)),
+        num_heads=2,
+        causal=True,
+        scale=0.7,
+        num_kv_heads=1,
+        window=5,
+    ),
 )
 def sequence_attention(
-    q: Value, k: Value, v: Value, num_heads: int, causal: bool, scale: float | None
+    q: Value, k: Value, v: Value, seed: Value | None, num_heads: int, **attrs: Any
 ) -> object:
-    def by_head(x: np.ndarray) -> np.ndarray:
-        return np.stack(np.split(x, num_heads, axis=1))
+    """Without dropout."""
+    kv_heads, scale = attrs["num_kv_heads"] or num_heads, attrs["scale"] or (q.shape[1] / num_heads) ** -0.5
+
+    def by_head(x: np.ndarray, heads: int) -> np.ndarray:
+        return np.stack(np.split(x, heads, axis=1)).repeat(num_heads // heads, axis=0)
 
     def attend(queries: np.ndarray, keys: np.ndarray, values: np.ndarray) -> np.ndarray:
-        scores = by_head(queries) @ by_head(keys).mT * (scale or (q.shape[1] / num_heads) ** -0.5)
-        if causal:
-            scores = np.where(np.tri(len(queries), len(keys), dtype=bool), scores, -np.inf)
-        weights = np.exp(scores - scores.max(axis=2, keepdims=True, initial=-np.inf))
-        return np.hstack(list(weights / weights.sum(axis=2, keepdims=True) @ by_head(values)))
+        back = np.arange(len(queries))[:, None] - np.arange(len(keys))
+        seen = (abs(back) < (attrs["window"] or np.inf)) & ((back >= 0) | (not attrs["causal"]))
+        scores = np.where(seen, by_head(queries, num_heads) @ by_head(keys, kv_heads).mT * scale, -np.inf)
+        weights = np.where(seen, np.exp(scores - scores.max(axis=2, keepdims=True, initial=-np.inf)), 0)
+        weights = np.where(seen, weights / weights.sum(axis=2, keepdims=True), 0)
+        return np.hstack(list(weights @ by_head(values, kv_heads)))
 
     return q.map(attend, k.sequences, np.split(v.data, k.lod[-1][1:])[:-1])
