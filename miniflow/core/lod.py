@@ -6,12 +6,15 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from miniflow.core.dtypes import as_array
+from miniflow.core.device import to_host
+from miniflow.core.dtypes import Array, as_array
 from miniflow.core.errors import InvalidError, MiniflowError
 
 Offsets: TypeAlias = NDArray[np.int64]
 LoD: TypeAlias = tuple[Offsets, ...]
 Lengths: TypeAlias = Iterator[int]  # what the function of a ragged size yields: see `Dim.computed`
+
+_INT64, _UINT64, _ZERO, _accumulate = np.dtype(np.int64), np.dtype(np.uint64), bytes(8), np.add.accumulate
 
 
 def frozen(offsets: ArrayLike) -> Offsets:
@@ -64,15 +67,19 @@ def show(values: ArrayLike) -> str:
 
 def integer_levels(levels: Iterable[ArrayLike]) -> list[Offsets]:
     """Users' levels of offsets or lengths, as one-dimensional int64 arrays."""
+    arrays: list[Array] = []
     try:
-        arrays = [as_array(level, np.int64) for level in levels]
+        for level in levels:
+            is_ready = type(level) is np.ndarray and level.dtype is _INT64
+            arrays.append(level if is_ready else to_host(as_array(level, _INT64)))
     except MiniflowError as error:
         raise error.at("LoD") from None
     except TypeError:
         raise InvalidError(f"a LoD is a list of levels, but got {levels!r}") from None
-    if any(array.ndim != 1 for array in arrays):
-        raise InvalidError("a LoD is a list of levels, each a list of integers, such as [[0, 2, 5]]")
-    return [array if isinstance(array, np.ndarray) else array.get() for array in arrays]
+    for array in arrays:
+        if array.ndim != 1:
+            raise InvalidError("a LoD is a list of levels, each a list of integers, such as [[0, 2, 5]]")
+    return arrays
 
 
 def cuts(offsets: Offsets, count: int) -> bool:
@@ -94,6 +101,8 @@ def bad_offsets(offsets: Offsets, count: int, unit: str = "rows") -> InvalidErro
 
 
 def checked_lod(levels: Iterable[ArrayLike], shape: tuple[int, ...]) -> LoD:
+    if type(levels) is tuple and not levels:  # every dense tensor comes this way
+        return ()
     lod = tuple(map(frozen, integer_levels(levels)))
     if lod:
         if not shape:
@@ -106,12 +115,13 @@ def checked_lod(levels: Iterable[ArrayLike], shape: tuple[int, ...]) -> LoD:
 
 
 def lod_from_lengths(levels: Iterable[ArrayLike], shape: tuple[int, ...]) -> LoD:
+    """A training loop calls this for every feed of every step, so it makes few calls to NumPy."""
     all_lengths = integer_levels(levels)
     lod: LoD = ()
     count, fits = shape[0] if shape else -1, True
     for lengths in reversed(all_lengths):
-        offsets = frozen(offsets_of(lengths))
-        unsigned = lengths.view(np.uint64)  # negative lengths are now the largest
+        offsets = np.frombuffer(_ZERO + _accumulate(lengths).tobytes(), _INT64)  # frozen
+        unsigned = lengths.view(_UINT64)  # negative lengths are now the largest
         fits &= offsets.item(-1) == count and (not len(lengths) or unsigned.item(unsigned.argmax()) <= count)
         lod, count = (offsets, *lod), len(lengths)
     if fits:

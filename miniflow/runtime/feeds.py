@@ -16,28 +16,25 @@ from miniflow.runtime.frame import Frame
 class Feed:
     def __init__(self, variable: Variable, storage: Storage, frame: Frame) -> None:
         self.variable, self.storage, self.frame = variable, storage, frame
-        self.name, self.dtype, self.slot = variable.name, np.dtype(variable.dtype), frame.slot(storage)
-        device = frame.device
-        self.holds, self.address, self.upload = device.holds, device.address, device.uploader()
+        self.name, self.dtype = variable.name, np.dtype(variable.dtype)
+        frame.slot(storage)
+        self.holds, self.upload = frame.device.holds, frame.device.uploader()
         levels = variable.rows.levels if variable.dims else ()
         self.set_levels = [frame.offsets_setter(level) for level in levels]
         self.sequences = frame.slot(levels[0].parent) if levels else 0
         self.axes = [(dim.size, frame.slot(dim)) for dim in variable.dims]
-        self.shape: tuple[int, ...] | None = None  # with `lod`, what the frame's sizes were last bound to
-        self.lod: LoD = ()
 
-    def bind(self, value: Any) -> None:
+    def __call__(self) -> None:
+        value = self.frame.fed[self.name]
         array, lod = (value.data, value._lod) if type(value) is LoDTensor else (value, ())
         try:
             if not (self.holds(array) and array.dtype is self.dtype):
                 array, lod = self.converted(value)
-            if lod is not self.lod or array.shape != self.shape:
-                self.bind_sizes(array.shape, lod)
+            self.bind_sizes(array.shape, lod)
         except MiniflowError as error:
             raise error.at(f"feed {self.name!r} (declared at {self.variable.location})") from None
-        frame = self.frame
-        frame.arrays[self.storage] = array
-        frame.words[self.slot] = self.address(array)
+        self.frame.set_array(self.storage, array)
+        self.frame.fed[self.name] = LoDTensor.trusted(array, lod)  # binding it again converts nothing
 
     def converted(self, value: Any) -> tuple[Array, LoD]:
         if self.set_levels and isinstance(value, list | tuple):
@@ -58,7 +55,7 @@ class Feed:
         return tensor
 
     def bind_sizes(self, shape: tuple[int, ...], lod: LoD) -> None:
-        self.shape, words = None, self.frame.words
+        words = self.frame.words
         if len(lod) != len(self.set_levels):
             hint = "declare it with lod_level, or feed its .data" if lod else "feed a LoDTensor"
             raise InvalidError(f"expected lod_level {len(self.set_levels)}, but got {len(lod)}; {hint}")
@@ -76,4 +73,3 @@ class Feed:
             words[self.sequences] = len(lod[0]) - 1
             for set_level, offsets in zip(self.set_levels, lod, strict=True):
                 set_level(offsets)
-        self.shape, self.lod = shape, lod

@@ -23,6 +23,9 @@ class Frame:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.words = array("q", [0] * HEADER)
+        self.steps_done = self.word()  # by the native call that is under way
+        self.fed: dict[str, Any] = {}  # this run's feeds, as the user gave them
+        self.fetched: list[LoDTensor] = []  # and what it will return
         self.arrays: dict[Storage, Array] = {}  # what holds each storage's memory
         self.offsets: dict[Dim, Offsets] = {}  # on the host; writable where native code fills them
         # By the code that a task reports, what to call with its two values. If it returns, all is well.
@@ -98,11 +101,14 @@ class Frame:
         """What sends offsets to the device, unless that is the host."""
         if self.device.xp is np:
             return []
-        send, slot = self.device.uploader(), self.slot(dim.offsets)
+        send, slot, sent = self.device.uploader(), self.slot(dim.offsets), None
 
         def upload() -> None:
-            self._copies[dim.offsets] = copy = send(self.read_offsets(dim))
-            self.words[slot] = self.device.address(copy)
+            nonlocal sent
+            if (offsets := self.read_offsets(dim)) is not sent:
+                sent = None  # until the copy is whole
+                self._copies[dim.offsets] = copy = send(offsets)
+                self.words[slot], sent = self.device.address(copy), offsets
 
         return [upload]
 

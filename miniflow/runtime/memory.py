@@ -13,14 +13,15 @@ from typing import cast
 
 import numpy as np
 
+from miniflow.backends.cpu.run import SMALL
 from miniflow.core.device import CPU, Device
 from miniflow.core.dims import Dim, product
 from miniflow.core.dtypes import Array
-from miniflow.jit.tensor import Storage
+from miniflow.core.tensor import LoDTensor
+from miniflow.jit.tensor import Storage, Tensor
 from miniflow.runtime.frame import Frame
 from miniflow.runtime.sizes import Action, native_check
 
-SMALL = 2**16  # bytes that the allocator hands out quickly enough
 SLACK = 2**20  # bytes not worth giving back
 SHRINK = 8  # memory goes back once it is this many times too large
 ALIGNMENT = 256
@@ -215,8 +216,21 @@ class Result:
         self.make: Callable[..., Array] = device.empty
         if device.xp is np and size:
             self.make = np.empty if size <= SMALL else partial(_recycled, self.lent, device, size)
-        self.lent[:] = [loan for loan in self.lent if size <= len(loan[0]) <= max(SHRINK * size, SLACK)]
+        self.lent[:] = [
+            loan for loan in self.lent if SMALL < size <= len(loan[0]) <= max(SHRINK * size, SLACK)
+        ]
         self.shape = shape
+
+
+class Fetch:
+    """Hands a result to the caller, with its LoD."""
+
+    def __init__(self, frame: Frame, tensor: Tensor) -> None:
+        self.frame, self.storage, self.dims = frame, tensor.storage, tensor.dims
+        self.get = frame.getter(tensor)
+
+    def __call__(self) -> None:
+        self.frame.fetched.append(LoDTensor.trusted(self.get(), self.frame.lod(self.dims)))
 
 
 def _recycled(lent: list, device: Device, size: int, shape: tuple[int, ...], dtype: np.dtype) -> Array:

@@ -19,7 +19,8 @@ from miniflow.core.tensor import LoDTensor
 from miniflow.jit.tensor import Storage
 from miniflow.runtime.feeds import Feed
 from miniflow.runtime.frame import Frame
-from miniflow.runtime.memory import Layout, Result, Table, Workspace, fixed_bytes, room_for_offsets
+from miniflow.runtime.memory import Fetch, Layout, Result, Table, Workspace, fixed_bytes, room_for_offsets
+from miniflow.runtime.native_run import joined
 from miniflow.runtime.sizes import HostWave, comparison, computation
 
 Action = Wave | Call | Callable[[], object]
@@ -48,13 +49,15 @@ class Plan:
         self.feed_names = {variable.name for variable in program.feeds}
         self.state = [storage for storage in lifetimes if storage.kind == "state"]
         self.commits = any(map(commits, graph.nodes))
-        self.results = [(frame.getter(result), result.rows.levels) for result in graph.results]
+        self._needed_names = {feed.name for feed in self.feeds}
+        fetches = [Fetch(frame, result) for result in graph.results]
         self._borrowed = dict.fromkeys([f.storage for f in self.feeds] + [r.storage for r in graph.results])
         self._stale = frame.slot(graph.recorder.stale) if any(s.kind == "kept" for s in lifetimes) else 0  # type: ignore[arg-type]
         self.scope: tuple[Scope, int] | None = None  # with its version, when the state was last looked up
         self.changes = -1  # of the scope, when what is kept was last computed
         self.watch: object = None  # the executor's weak reference to the program
-        self.calls = [*early, *self._calls(actions)]
+        self.calls: list[Callable[[], object]] = [*self.feeds, *early, *self._calls(actions), *fetches]
+        self._runs = 0  # up to 2. The second joins the calls, which a single run would not repay.
         weakref.finalize(self, _release, frame).atexit = False
 
     def _enter_in_frame(self, graph: Graph) -> dict[Storage, tuple[int, int]]:
@@ -154,26 +157,20 @@ class Plan:
 
     def run(self, program: Program, feed: Mapping[str, Any], scope: Scope) -> list[LoDTensor]:
         frame, words = self.frame, self.frame.words
+        if self._runs < 2:
+            self._warm_up()
         self.workspace.in_use = True
         try:
-            if not self.feed_names.issuperset(feed):
-                raise not_found(
-                    "feed", next(name for name in feed if name not in self.feed_names), self.feed_names
-                )
-            for each in self.feeds:
-                if each.name not in feed:
-                    missing = ", ".join(repr(other.name) for other in self.feeds if other.name not in feed)
-                    raise NotFoundError(
-                        f"this run needs the feed {missing} (declared at {each.variable.location})"
-                    )
-                each.bind(feed[each.name])
+            frame.fed.update(feed)
+            if frame.fed.keys() != self._needed_names:
+                self._check_names(frame.fed)
             if self.state and (
                 self.scope is None or self.scope[0] is not scope or self.scope[1] != scope.version
             ):
                 self._bind_state(program, scope)
             if self._stale:
                 words[self._stale] = self.changes != scope.changes
-            words[FAILURE] = words[RESUME] = 0
+            words[FAILURE] = words[RESUME] = words[frame.steps_done] = 0
             scope.changes += self.commits
             for call in self.calls:
                 call()
@@ -182,20 +179,31 @@ class Plan:
                     words[FAILURE] = 0
                     call()
             self.changes = scope.changes
-            results = []
-            for get, levels in self.results:  # `LoDTensor.trusted` spelt out, as calls dominate a small run
-                result = object.__new__(LoDTensor)
-                result.data, result._lod = (
-                    get(),
-                    tuple(map(frame.read_offsets, levels)) if levels else (),
-                )
-                results.append(result)
-            return results
+            return frame.fetched.copy()
         finally:
             self.workspace.in_use = False
             frame.arrays.update(self._borrowed)
+            frame.fed.clear()
+            frame.fetched.clear()
+
+    def _warm_up(self) -> None:
+        if self._runs:
+            self.calls = joined(self.frame, self.calls)
+        self._runs += 1
+
+    def _check_names(self, feed: Mapping[str, Any]) -> None:
+        for name in feed:
+            if name not in self.feed_names:
+                raise not_found("feed", name, self.feed_names)
+        if missing := [each for each in self.feeds if each.name not in feed]:
+            names = ", ".join(repr(each.name) for each in missing)
+            raise NotFoundError(
+                f"this run needs the feed {names} (declared at {missing[0].variable.location})"
+            )
 
     def _bind_state(self, program: Program, scope: Scope) -> None:
+        for feed in self.feeds:  # a bad one must be refused before the scope changes
+            feed()
         arrays = scope.bind(program, [storage.source for storage in self.state], self.frame.device)
         for storage, array in zip(self.state, arrays, strict=True):
             self.frame.set_array(storage, array)

@@ -82,7 +82,7 @@ def test_a_step_with_new_lengths_is_one_native_call(name):
     plan.frame.handlers[:] = [lambda *_, code=code: pauses.append(code) for code in plan.frame.handlers]
     for batch in BATCHES:
         (result,) = executor.run(program, fed(batch), [mean])
-        assert (len(plan.calls), pauses) == (2, [])  # the first allocates the result
+        assert (len(plan.calls), pauses) == (1, [])
         assert float(result) == pytest.approx(np.mean([(*sequence, 0)[0] for sequence in expected(batch)]))
 
 
