@@ -118,7 +118,7 @@ def _differentiate(g: GradContext) -> list[tuple[Variable, Variable]]:
             fix = (
                 "gradients of gradients are not supported"
                 if operation.forward
-                else "give it a grad_maker, or no_grad=True"
+                else "give it a grad_maker, a @jit.kernel to derive one from, or no_grad=True"
             )
             raise InvalidError(f"this op has no gradient; {fix}")
         grads = maker(g)

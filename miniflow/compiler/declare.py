@@ -1,7 +1,9 @@
 """The first stage: asks each needed operation's kernel for its nodes."""
 
 from collections.abc import Sequence
+from functools import cache
 
+from miniflow.compiler.gradients import Backward, Forward, Slots
 from miniflow.compiler.graph import Graph
 from miniflow.compiler.launches import Recorder
 from miniflow.compiler.nodes import Agreement, Call, Copy, Demand, Node, WithLoD
@@ -15,11 +17,12 @@ from miniflow.core.program import Operation, Program, flatten
 from miniflow.core.registry import Kernel, registry
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import Parameter, Variable
-from miniflow.jit.context import Context, Declared
+from miniflow.jit.context import Context, Declared, Derived
+from miniflow.jit.derive import derive
+from miniflow.jit.standard import copy
 from miniflow.jit.tensor import Tensor
 from miniflow.jit.views import UnwantedError
 
-Slots = dict[str, list[Tensor]]
 _WRITE_INTO = "write into each output, as `ctx.output(slot).data[...] = x`"
 
 
@@ -58,6 +61,10 @@ class _Declaration:
         self.nodes: list[Node] = []
         self.tensors: dict[Variable, Tensor] = {}
         self.latest: dict[Variable, Tensor] = {}  # of each updated parameter: the next update starts from it
+        grad_ops = [operation for operation in recorder.operations if operation.forward]
+        self.differentiated = {op.forward for op in grad_ops if getattr(op.forward.op, "derived", False)}  # type: ignore[union-attr]
+        self.forwards: dict[Operation, Forward] = {}  # what the kernels of those declared
+        self.derive = cache(derive)
 
     def result(self, variable: Variable) -> Tensor:
         """Memory of the caller's own for a fetch."""
@@ -108,7 +115,9 @@ class _Declaration:
         with declared.recording(), self.recorder.recording(operation) as nodes:
             if isinstance(kernel, Declared):  # it finds the old value in an output that updates state
                 nodes += [Copy(before[old], outputs[slot][0], operation) for slot, old in updates.items()]
-                kernel(Context(operation, inputs, outputs, self.is_test, self.recorder))
+                self.launch(kernel, operation, inputs, outputs)
+            elif isinstance(kernel, Derived):
+                self.differentiate(kernel, operation, inputs, outputs)
             else:
                 nodes.append(self.opaque(kernel, operation, inputs, outputs))
         if any(storage.kind not in ("temporary", "kept") for node in nodes for storage in node.writes):
@@ -121,6 +130,26 @@ class _Declaration:
                 self.nodes.append(Copy(outputs[slot][0], self.tensors[old], operation))
         for slot, held in wanted.items():
             self.tensors.update(zip(held, outputs[slot], strict=True))
+
+    def launch(self, kernel: Declared, operation: Operation, inputs: Slots, outputs: Slots) -> None:
+        """Run a `jit` kernel. If a gradient will be derived from its nodes, keep them."""
+        if operation in self.differentiated:
+            _separate(inputs)
+        start = len(self.recorder.nodes)
+        kernel(Context(operation, inputs, outputs, self.is_test, self.recorder))
+        if operation in self.differentiated:
+            self.forwards[operation] = Forward(inputs, outputs, self.recorder.nodes[start:])
+
+    def differentiate(self, kernel: Derived, operation: Operation, inputs: Slots, outputs: Slots) -> None:
+        forward = operation.forward
+        assert forward
+        if forward not in self.forwards:  # a library's plain kernel took the place of the `jit` one
+            made = {slot: [Tensor.new(v.dims, v.dtype)] for slot, v in forward.outputs.items()}
+            self.launch(kernel.forward, forward, {slot: inputs[slot] for slot in forward.inputs}, made)
+        backward = Backward(self.forwards[forward], self.recorder, self.derive)
+        backward.declare(inputs, outputs)
+        for nodes in (self.nodes, self.recorder.nodes) if backward.rewritten else ():
+            nodes[:] = [new for node in nodes for new in backward.rewritten.get(node, [node])]
 
     def opaque(self, kernel: Kernel, operation: Operation, inputs: Slots, outputs: Slots) -> Call:
         """A kernel that is plain Python. Its context is built once, and filled for each run."""
@@ -149,3 +178,14 @@ class _Declaration:
 
         arguments = (*(WithLoD(t, True) for t in read), *(WithLoD(t, False) for t in written))
         return Call(run, arguments, [t.storage for t in read], [t.storage for t in written], operation)
+
+
+def _separate(inputs: Slots) -> None:
+    """Copy any input that shares memory with another, so that each gets a gradient of its own."""
+    seen = set()
+    for held in inputs.values():
+        for index, tensor in enumerate(held):
+            if tensor.storage in seen:
+                held[index] = Tensor.new(tensor.dims, tensor.dtype)
+                copy(tensor, out=held[index])
+            seen.add(tensor.storage)

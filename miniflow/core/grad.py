@@ -100,6 +100,15 @@ class GradContext:
         return {slot: outputs[grad_var_name(slot)] for slot in slots}
 
 
+def values_of(forward: Operation) -> Slots:
+    """What a derived grad op reads. Its kernel uses only what it needs, and the rest is not kept."""
+    return forward.inputs | {slot: output for slot, output in forward.outputs.items() if not output.updates}
+
+
+def derived_maker(g: GradContext) -> Grads:
+    return g.grad_op(wrt=g.wanted, reads=[*values_of(g.operation)], optional=[*g.operation.outputs])
+
+
 def differentiable_inputs(operation: Operation) -> dict[str, list[Variable]]:
     """The input slots through which a gradient may flow, each as a list."""
     blocked = getattr(operation.op, "no_grad", ())

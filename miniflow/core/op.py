@@ -13,7 +13,7 @@ import numpy as np
 import pydantic
 
 from miniflow.core.errors import InvalidError, WrongTypeError, not_found
-from miniflow.core.grad import GradMaker, GradOp
+from miniflow.core.grad import GradMaker, GradOp, derived_maker
 from miniflow.core.inference import Inference
 from miniflow.core.program import Operation, Program, Slots, current_program, flatten, map_slots
 from miniflow.core.registry import registry
@@ -85,7 +85,7 @@ class Op(Generic[P, R]):
         for name in self.no_grad:
             if name not in self.slots:
                 raise not_found(f"slot of {self.type}", name, self.slots)
-        self.maker: GradMaker | None = None
+        self.own_maker: GradMaker | None = None
         self.grad = GradOp(self)
 
     @functools.cached_property
@@ -94,9 +94,19 @@ class Op(Generic[P, R]):
         config = pydantic.ConfigDict(frozen=True, protected_namespaces=(), ser_json_inf_nan="strings")
         return pydantic.create_model(self.type, __config__=config, **self.attributes)
 
+    @property
+    def derived(self) -> bool:
+        """Whether its gradient is derived from its `jit` kernels."""
+        return not self.own_maker and len(self.no_grad) < len(self.slots) and registry.has_derivable(self.type)
+
+    @property
+    def maker(self) -> GradMaker | None:
+        return derived_maker if self.derived else self.own_maker
+
     def grad_maker(self, maker: GradMaker) -> GradMaker:
-        """Decorate the function that builds this op's gradients."""
-        self.maker = maker
+        """Decorate the function that builds this op's gradients, in place of a derived one."""
+        self.own_maker = maker
+        registry.version += 1
         return maker
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from miniflow.core.dtypes import dtype_name
+from miniflow.core.dtypes import FLOATS, dtype_name
 from miniflow.core.errors import InvalidError, NotFoundError, not_found
 
 if TYPE_CHECKING:
@@ -98,17 +98,34 @@ class OpRegistry:
 
     def keys(self) -> Iterator[Key]:
         self.load_plugins()
-        return iter(list(self._kernels))
+        gradients = [(f"{type}_grad", device, dtype) for type, device, dtype in self._kernels]
+        return iter({**self._kernels, **dict.fromkeys(filter(self._derived, gradients))})
+
+    def has_derivable(self, type: str) -> bool:
+        """Whether an op has a float kernel from which a gradient kernel can be derived."""
+        keys = [(type, device, dtype) for device in self.devices for dtype in FLOATS]
+        return any(hasattr(kernel, "gradient") for key in keys for kernel in self._kernels.get(key, {}).values())
+
+    def _derived(self, key: Key) -> dict[str, Kernel]:
+        """The kernels that a grad op's key gets from those of its forward op."""
+        op = self.ops.get(key[0].removesuffix("_grad")) if key[0] not in self.ops else None
+        if not (op and key[2] in FLOATS and op.derived):
+            return {}
+        forward = self._kernels.get((op.type, *key[1:]), {})
+        return {library: kernel.gradient for library, kernel in forward.items() if hasattr(kernel, "gradient")}
+
+    def _variants(self, key: Key) -> dict[str, Kernel]:
+        return self._derived(key) | self._kernels.get(key, {})
 
     def keys_of(self, type: str) -> list[Key]:
         return [key for key in self.keys() if key[0] == type]
 
     def libraries(self, key: Key) -> list[str]:
-        return list(self._kernels.get(key, ()))
+        return list(self._variants(key))
 
     def find(self, key: Key, library: str = "plain") -> Kernel:
         """The kernel of this library, or else the plain one."""
-        variants = self._kernels.get(key, {})
+        variants = self._variants(key)
         if found := variants.get(library) or variants.get("plain"):
             return found
         others = [

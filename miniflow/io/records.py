@@ -12,6 +12,7 @@ from pydantic_core import to_json
 
 from miniflow.core import initializer
 from miniflow.core.errors import InvalidError, NotFoundError
+from miniflow.core.grad import values_of
 from miniflow.core.inference import restoring
 from miniflow.core.leaves import data, parameter
 from miniflow.core.program import Operation, Program, Role, Slots, flatten, map_slots
@@ -184,6 +185,8 @@ def _append_grad(forward: Operation, step: OperationRecord, inputs: Slots) -> Op
     for slot, held in inputs.items():
         if not (_alike(held, arriving[slot]) if slot in arriving else _same(held, visible.get(slot))):
             raise InvalidError(f"input {slot!r} of {step.type} does not fit its forward operation")
+    if getattr(forward.op, "derived", False):  # the file may be from when the op had a maker, which read less
+        inputs = values_of(forward) | inputs
     wrt = [slot for slot in forward.inputs if grad_var_name(slot) in step.outputs]
     return grad.append(forward, inputs, wrt)
 

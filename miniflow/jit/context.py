@@ -138,6 +138,17 @@ class Declared:
     def __call__(self, ctx: Context) -> None:
         self.declare(ctx)
 
+    @property
+    def gradient(self) -> Derived:
+        return Derived(self)
+
+
+@dataclass(frozen=True)
+class Derived:
+    """The `_grad` kernel of an op without a grad maker. The compiler makes its launches from the forward ones."""
+
+    forward: Declared
+
 
 def kernel(
     op: Op | GradOp | str,

@@ -1,0 +1,137 @@
+"""Which elements an access touches in all iterations of its loops: enough to prove that none comes twice."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, product
+
+from miniflow.jit.derive.form import Form
+from miniflow.jit.derive.ssa import Access, Loop
+from miniflow.jit.tree import INT, ZERO, Expr, cast
+
+Term = tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Polynomial:
+    terms: frozenset[tuple[Term, int]]  # each product of unknowns, with its factor
+
+    @staticmethod
+    def summing(terms: Iterable[tuple[Iterable[Expr], int]]) -> Polynomial:
+        total = Counter[Term]()
+        for unknowns, factor in terms:
+            total[tuple(sorted(unknowns, key=id))] += factor
+        return Polynomial(frozenset(item for item in total.items() if item[1]))
+
+    @staticmethod
+    def of(expr: Expr | int, definitions: Mapping[Expr, Expr] = {}) -> Polynomial:
+        expr = definitions.get(expr, expr) if isinstance(expr, Expr) else cast(expr, INT)
+        if expr.op == "ramp":
+            return Polynomial.of(expr.args[0], definitions)
+        if expr.op in ("add", "sub", "mul"):
+            return getattr(operator, expr.op)(*(Polynomial.of(arg, definitions) for arg in expr.args))
+        return Polynomial.summing([((), expr.value) if expr.op == "const" else ((expr,), 1)])
+
+    def __add__(self, other: Polynomial) -> Polynomial:
+        return Polynomial.summing([*self.terms, *other.terms])
+
+    def __sub__(self, other: Polynomial) -> Polynomial:
+        return self + other * Polynomial.of(-1)
+
+    def __mul__(self, other: Polynomial) -> Polynomial:
+        return Polynomial.summing((s + t, a * b) for (s, a), (t, b) in product(self.terms, other.terms))
+
+    @property
+    def unknowns(self) -> list[Expr]:
+        return [unknown for term, _ in self.terms for unknown in term]
+
+    @property
+    def typical(self) -> int:
+        """Its value if all unknowns are large. This only suggests an order, which is then proved."""
+        return sum(factor * 2 ** (32 * len(term)) for term, factor in self.terms)
+
+    def slope(self, var: Expr) -> Polynomial:
+        """The terms with this variable, divided by it."""
+        found = ((term, factor, term.index(var)) for term, factor in self.terms if var in term)
+        return Polynomial.summing((term[:at] + term[at + 1 :], factor) for term, factor, at in found)
+
+
+NONE, UNIT = Polynomial.of(ZERO), Polynomial.of(1)
+Axis = tuple[Polynomial, Polynomial]  # a stride and a count
+
+
+@dataclass(frozen=True)
+class Footprint:
+    first: Polynomial
+    axes: tuple[tuple[Loop | None, Axis], ...]  # None for an axis of a tile
+
+    def beside(self, other: Footprint) -> object:
+        """Equal for two accesses that touch the same elements in each iteration of the loops round both."""
+        shared = {loop for loop, _ in other.axes}
+        return self.first, Counter((loop if loop in shared else None, axis) for loop, axis in self.axes)
+
+
+def footprint(form: Form, access: Access) -> Footprint | None:
+    """None unless the index is linear in the loops' variables, and nothing else in it changes."""
+    of = functools.partial(Polynomial.of, definitions=form.definitions)
+    first = of(access.index)
+    axes: list[tuple[Loop | None, Axis]] = [(None, (of(s), of(count))) for s, count in access.spans]
+    for loop in reversed(access.loops):
+        slope, count = first.slope(loop.var), (of(loop.stop) - of(loop.start)) * of(loop.step)
+        if not loop.counted or (abs(loop.step) > 1 and count.unknowns):
+            return None
+        if abs(loop.step) > 1:
+            count = of(math.ceil(count.typical / loop.step**2))
+        first, stride = first + slope * (of(loop.start) - of(loop.var)), slope * of(loop.step)
+        if stride.typical < 0:
+            first, stride = first + stride * (count - UNIT), NONE - stride
+        axes.append((loop, (stride, count)))
+    sizes = [first, *(size for _, axis in axes for size in axis)]
+    sources = {var for size in sizes for unknown in size.unknowns for var in form.sources(unknown)}
+    changes = any(form.is_inside(var, loop) for var in sources for loop in access.loops)
+    return None if changes else Footprint(first, tuple(axes))
+
+
+def tiled(footprints: Sequence[Footprint | None]) -> tuple[Polynomial, Polynomial] | None:
+    """The start and the stop of a range, if together these touch each of its elements exactly once."""
+    alike: dict[tuple[Axis, ...], list[Polynomial]] = defaultdict(list)
+    for found in footprints:
+        if not found:
+            return None
+        alike[tuple(axis for _, axis in found.axes)].append(found.first)
+    ranges = []
+    for axes, firsts in alike.items():
+        firsts.sort(key=lambda first: first.typical)
+        gaps = {later - earlier for earlier, later in pairwise(firsts)}
+        size, every = UNIT, [*axes, *((gap, Polynomial.of(len(firsts))) for gap in gaps)]
+        for stride, count in sorted(every, key=lambda axis: axis[0].typical):
+            if len(gaps) > 1 or (count != UNIT and stride != size):
+                return None
+            size *= count
+        ranges.append((firsts[0], firsts[0] + size))
+    ranges.sort(key=lambda bounds: bounds[0].typical)
+    if any((stop - start).unknowns for start, stop in ranges[1:-1]):
+        return None  # its size might be negative, and then its neighbours would overlap
+    joined = all(before[1] == after[0] for before, after in pairwise(ranges))
+    return (ranges[0][0], ranges[-1][1]) if ranges and joined else None
+
+
+def written_once(form: Form, writes: Sequence[Access]) -> bool:
+    """Whether no element is written twice. Of two that match in the arms of one branch, only one runs."""
+    seen: list[tuple[Access, Footprint]] = []
+    distinct = []
+    for write in writes:
+        if not (found := footprint(form, write)):
+            return False
+        other_arms = {(region[0], 1 - region[1]) for region in write.path if isinstance(region, tuple)}
+        twins = [earlier for earlier, known in seen if known.beside(found) == found.beside(known)]
+        if any(other_arms.isdisjoint(twin.path) for twin in twins):
+            return False
+        seen.append((write, found))
+        distinct += [] if twins else [found]
+    return tiled(distinct) is not None

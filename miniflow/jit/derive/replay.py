@@ -1,0 +1,116 @@
+"""Emits the forward values of SSA steps again. Those that the backward pass does not use are pruned later."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from miniflow.jit import tree
+from miniflow.jit.builder import Region
+from miniflow.jit.derive import rules
+from miniflow.jit.derive.ssa import Branch, Carry, Loop, Read, Steps, Write, loops_in, rebuilt
+from miniflow.jit.derive.tapes import Place, Tapes
+from miniflow.jit.tree import ZERO, Buffer, Expr, cast
+
+
+def whole(buffer: Buffer) -> Region:
+    return Region(buffer, ZERO, None, ZERO)
+
+
+class Replay:
+    def __init__(self, tapes: Tapes, results: dict[Expr, Expr]) -> None:
+        self.tapes, self.form, self.b = tapes, tapes.form, tapes.interface.b
+        self.results = results  # the values that a per-element body returned, as parameters
+        self.values: dict[Expr, Expr] = {}  # for each variable of the form: the one last emitted
+        self.history: dict[Carry, Place] = {}  # a carry's value at the start of each iteration
+
+    def value(self, expr: Expr) -> Expr:
+        return rebuilt(expr, lambda var: self.values.get(var, var), self.b.in_lanes)
+
+    def load(self, place: Place) -> Expr:
+        return self.b.load(whole(place.buffer), self.value(place.index))
+
+    def store(self, place: Place, value: Expr) -> None:
+        self.b.store(whole(place.buffer), self.value(place.index), value)
+
+    def replay(self, steps: Steps, with_history: bool = False) -> None:
+        """`with_history`, the loops among these steps keep their carries, so that they can be reversed."""
+        outputs = {step.value: step for step in steps if isinstance(step, Write)}
+        for step in steps:
+            match step:
+                case tree.Assign(var, value):
+                    stored = None if value.op in rules.CHEAP else self._stored(var, outputs.get(var))
+                    self.values[var] = stored or self.b.let(self.value(value))
+                case Read(var=Expr() as var):
+                    self.values[var] = self.load(self.tapes.of_read(step))
+                case Branch():
+                    self._branch(step)
+                case Loop():
+                    results = self.run(step, with_history=with_history) if step.counted else {}
+                    for carry in step.carries:
+                        place = self.tapes.of_result(step, carry)
+                        self.values[carry.result] = self.load(place) if place else results[carry]
+
+    def _stored(self, var: Expr, write: Write | None) -> Expr | None:
+        """A value from the forward body's output, if it is still there."""
+        interface = self.tapes.interface
+        if not (write and write.buffer in self.tapes.once and interface.window(write.buffer)):
+            return self.results.get(var)
+        order = list(self.form.homes)  # the index must not use what is defined after the value
+        if not tree.is_float(var.dtype) or any(v in order[order.index(var) :] for v in tree.parts_of(write.index)):
+            return None
+        return self.load(Place(interface.add("after", write.buffer), write.index))
+
+    def _branch(self, branch: Branch) -> None:
+        b = self.b
+        merged = {var: b.variable(cast(0, var.dtype)) for var in branch.merges}
+        for arm in self.arms(branch):
+            self.replay(branch.arms[arm])
+            for var, values in branch.merges.items():
+                b.assign(merged[var], self.value(values[arm]))
+        self.values |= {var: b.let(variable) for var, variable in merged.items()}
+
+    def arms(self, branch: Branch) -> Iterator[int]:
+        """Opens each arm in turn."""
+        with self.b.when(self.value(branch.condition)) as statement:
+            yield 0
+        with self.b.into(statement.otherwise):
+            yield 1
+
+    @contextmanager
+    def iterating(self, loop: Loop, stop: Expr | None = None) -> Iterator[None]:
+        bounds = self.value(loop.start), stop or self.value(loop.stop)
+        if loop.lanes:
+            with self.b.lanes_loop(*bounds) as statement:
+                self.values[loop.var] = statement.var
+                yield
+        else:
+            with self.b.loop(*bounds, loop.step) as self.values[loop.var]:
+                yield
+
+    def run(self, loop: Loop, stop: Expr | None = None, with_history: bool = False) -> dict[Carry, Expr]:
+        """Emit a loop, or its iterations before `stop`. Returns the carries' last values."""
+        b = self.b
+        variables = {carry: b.variable(self.value(carry.initial)) for carry in loop.carries}
+        lanes = [outer for outer in loops_in(loop.path) if outer.lanes and b.in_lanes]
+        with self.iterating(loop, stop):
+            for carry in () if loop.lanes else loop.carries:
+                self.values[carry.current] = b.let(variables[carry])
+                if with_history:
+                    self.history[carry] = self.tapes.new(carry.current.dtype, [*lanes, loop])
+                    self.store(self.history[carry], self.values[carry.current])
+            self.replay(loop.body)
+            for carry, variable in variables.items():
+                if carry.reduction:
+                    b.reduce(variable, carry.reduction, self.value(carry.next))
+                else:
+                    b.assign(variable, self.value(carry.next))
+        return {carry: b.let(variable) for carry, variable in variables.items()}
+
+    def restore(self, loop: Loop, iteration: Expr) -> None:
+        """Give a loop's variable and carries the values with which this iteration began."""
+        if self.form.body.in_lanes:  # a per-element body has no memory, so it runs the earlier iterations again
+            self.values |= {carry.current: value for carry, value in self.run(loop, iteration).items()}
+        self.values[loop.var] = iteration
+        for carry in () if loop.lanes or self.form.body.in_lanes else loop.carries:
+            self.values[carry.current] = self.load(self.history[carry])

@@ -1,0 +1,259 @@
+"""The backward pass: each list of steps is replayed, and then differentiated from its last step to its first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+from miniflow.jit import tree
+from miniflow.jit.builder import Builder
+from miniflow.jit.derive import rules
+from miniflow.jit.derive.replay import Replay, whole
+from miniflow.jit.derive.shadows import Shadows
+from miniflow.jit.derive.ssa import Branch, Carry, Loop, Product, Read, Steps, Write, flows, rebuilt, refusal
+from miniflow.jit.derive.tapes import Place, refuse_while
+from miniflow.jit.tree import BOOL, Expr, apply, cast, select
+
+Adjoints = dict[Expr, Expr]  # for a variable of the form: its gradient so far
+Terms = Iterable[tuple[Expr, Expr | None]]
+
+
+class _Totals:
+    """Sums what a loop or a branch adds to the gradients of the values outside it."""
+
+    def __init__(self, b: Builder) -> None:
+        self.b, self.block, self.at, self.in_lanes = b, b.block, len(b.block), b.in_lanes
+        self.variables: dict[Expr, Expr] = {}
+
+    def add(self, adjoints: Adjoints) -> None:
+        for var, term in adjoints.items():
+            if not (total := self.variables.get(var)):
+                total = self.variables[var] = self.b.var(var.dtype, self.in_lanes, mutable=True)
+                self.block.insert(self.at, tree.Assign(total, cast(0, var.dtype)))
+            if self.in_lanes:
+                self.b.assign(total, total + term)
+            else:
+                self.b.reduce(total, "add", term)
+
+    def terms(self) -> Adjoints:
+        return {var: self.b.let(total) for var, total in self.variables.items()}
+
+
+class Reverse(Replay):
+    def __init__(self, shadows: Shadows, results: dict[Expr, Expr]) -> None:
+        super().__init__(shadows.tapes, results)
+        self.shadows, self.active = shadows, shadows.active
+        self.waiting: dict[Read, Place] = {}  # the gradients of deferred reads
+
+    def reverse(self, steps: Steps, seeds: Terms = ()) -> Adjoints:
+        """Returns the gradients of the values from outside these steps."""
+        adjoints: Adjoints = {}
+        self._add(adjoints, seeds)
+        self.replay(steps, with_history=not self.form.body.in_lanes)
+        for step in reversed(steps):
+            match step:
+                case tree.Assign(var, value) if var in adjoints:
+                    self._add(adjoints, self._operation(var, value, adjoints.pop(var)))
+                case Read(var=Expr() as var) if step in self.shadows.reads:
+                    self._add(adjoints, self._read(step, adjoints.pop(var, cast(0, var.dtype))))
+                case Write(value=Expr() as value) if step.buffer in self.active:
+                    self._add(adjoints, [(value, self._write(step))])
+                case Product() if step.out.buffer in self.active:
+                    self._product(step)
+                case Branch():
+                    self._add(adjoints, self._branch_back(step, adjoints))
+                case Loop() if self._passes_gradient(step):
+                    self._add(adjoints, self._loop(step, adjoints))
+        return adjoints
+
+    def _add(self, adjoints: Adjoints, terms: Terms) -> None:
+        for var, term in terms:
+            if term and var in self.active:
+                adjoints[var] = self.b.let(adjoints[var] + term if var in adjoints else term)
+
+    def _passes_gradient(self, loop: Loop) -> bool:
+        writes = (write for buffer in self.shadows.buffers for write in self.tapes.writes.get(buffer, ()))
+        return any(target in self.active for _, target in flows([loop])) or any(loop in w.path for w in writes)
+
+    def _operation(self, var: Expr, value: Expr, d: Expr) -> Terms:
+        if value.op not in rules.KNOWN:
+            raise refusal(self.form.where(), f"`{value.op}` has no known derivative", "Compute it another way")
+        args = [*map(self.value, value.args)]
+        return zip(value.args, rules.gradients_of(value.op, d, self.value(var), args), strict=True)
+
+    def _read(self, read: Read, d: Expr) -> Terms:
+        if not (loop := self.shadows.deferred.get(read)):
+            self._accumulate(read, self.value(read.index), d)
+        elif read.var and self.shadows.is_invariant(read, loop):
+            return [(read.var, d)]  # it is summed on the way out, like any value from outside the loop
+        else:
+            self.store(self.waiting[read], d)
+        return []
+
+    def _accumulate(self, read: Read, index: Expr, d: Expr) -> None:
+        shadow = whole(self.shadows.buffers[read.buffer])
+        self.b.store(shadow, index, d if read in self.shadows.first else self.b.load(shadow, index) + d)
+
+    def _write(self, write: Write) -> Expr:
+        place = Place(self.shadows.buffers[write.buffer], write.index)
+        d = self.load(place)
+        if not (write.adds or write.buffer in self.shadows.constant):
+            self.store(place, cast(0, d.dtype))
+        return d
+
+    def _product(self, product: Product) -> None:
+        b, dot = self.b, product.dot
+        rows, columns, depth = map(self.value, (dot.rows, dot.columns, dot.depth))
+
+        def tile(model: tree.Tile, place: Place) -> tree.Tile:
+            return tree.Tile(place.buffer, self.value(place.index), self.value(model.stride), model.transposed)
+
+        def shadow(model: tree.Tile) -> tree.Tile:
+            return tile(model, Place(self.shadows.buffers[model.buffer], model.index))
+
+        def multiply(read: Read, left: tree.Tile, right: tree.Tile, out: tree.Tile, *sizes: Expr) -> None:
+            if out.transposed:
+                left, right, out, sizes = _flipped(right), _flipped(left), _flipped(out), (*sizes[1::-1], sizes[2])
+            adds = cast(read not in self.shadows.first, BOOL)
+            b.block.append(tree.Dot(left, right, out, sizes[0], sizes[1], sizes[2], adds))
+
+        d_out = shadow(dot.out)
+        if dot.b.buffer in self.active:
+            left = _flipped(tile(dot.a, self.tapes.of_read(product.a)))
+            multiply(product.b, left, d_out, shadow(dot.b), depth, columns, rows)
+        if dot.a.buffer in self.active:
+            right = _flipped(tile(dot.b, self.tapes.of_read(product.b)))
+            multiply(product.a, d_out, right, shadow(dot.a), rows, depth, columns)
+        if not (product.out.adds or dot.out.buffer in self.shadows.constant):
+            with b.when(apply("not", self.value(dot.adds))), b.loop(0, rows) as row, b.lanes(0, columns) as j:
+                b.store(whole(d_out.buffer), d_out.index + row * d_out.stride + j, 0)
+
+    def _branch_back(self, branch: Branch, adjoints: Adjoints) -> Terms:
+        seeds = [(values, adjoints.pop(var)) for var, values in branch.merges.items() if var in adjoints]
+        totals = _Totals(self.b)
+        for arm in self.arms(branch):
+            totals.add(self.reverse(branch.arms[arm], [(values[arm], d) for values, d in seeds]))
+        return totals.terms().items()
+
+    def _loop(self, loop: Loop, adjoints: Adjoints) -> Terms:
+        if not loop.counted:
+            raise refuse_while(self.form, loop)
+        b, terms = self.b, list[tuple[Expr, Expr]]()
+        constant: list[tuple[Expr, Expr]] = []  # gradients that every iteration gets
+        contests: dict[Carry, tuple[Expr, Expr, Expr]] = {}  # an offer, the iteration that won, its gradient
+        carried: dict[Carry, Expr] = {}
+        for carry in loop.carries:
+            if self.active.isdisjoint((carry.current, carry.next, carry.result)):
+                continue
+            d = adjoints.pop(carry.result, cast(0, carry.result.dtype))
+            if carry.reduction == "add":
+                constant.append((carry.next, d))
+                terms.append((carry.initial, d))
+            elif carry.reduction or carry.contest:
+                offer, winner = self._winner(loop, carry)
+                contests[carry] = offer, winner, d
+                terms.append((carry.initial, select(self._is_iteration(loop, winner), 0, d)))
+            else:
+                carried[carry] = b.variable(d)
+        only = self.shadows.decided_by(loop)
+        self._clear_waiting(loop)
+        totals = _Totals(b)
+        with self._backwards(loop, contests[only][1] if only else None):
+            index = self.value(loop.index)
+            seeds = [(offer, select(apply("eq", index, winner), d, 0)) for offer, winner, d in contests.values()]
+            seeds += [(carry.next, b.let(variable)) for carry, variable in carried.items()]
+            found = self.reverse(loop.body, seeds + constant)
+            for carry, variable in carried.items():
+                b.assign(variable, found.pop(carry.current, 0))
+            totals.add(found)
+        found = totals.terms()
+        for read in (read for read, lanes in self.shadows.deferred.items() if lanes is loop):
+            self._catch_up(read, loop, found.pop(read.var, None))  # type: ignore[arg-type]
+        return [*terms, *((carry.initial, b.let(d)) for carry, d in carried.items()), *found.items()]
+
+    def _is_iteration(self, loop: Loop, index: Expr) -> Expr:
+        reached, before = ("ge", "lt") if loop.step > 0 else ("le", "gt")
+        start, stop = self.value(loop.start), self.value(loop.stop)
+        return apply("and", apply(reached, index, start), apply(before, index, stop))
+
+    def _winner(self, loop: Loop, carry: Carry) -> tuple[Expr, Expr]:
+        """What iterations offer to a maximum or minimum, and the first with the best offer, if any won."""
+        if carry.contest:
+            return carry.contest[0], self.values[carry.contest[1].result]
+        # The best is found afresh, because the forward pass may have rounded the offers another way.
+        b, op, stop = self.b, str(carry.reduction), self.value(loop.stop)
+        best, first = b.let(self.run(loop)[carry]), b.variable(stop)
+        with self.iterating(loop):
+            self.replay(loop.body)
+            offer = self.value(carry.next)
+            wins = apply("or", apply("eq", offer, best), apply("ne", offer, offer))
+            b.reduce(first, "min", select(wins, self.value(loop.index), stop))
+        return carry.next, b.let(select(rules.keeps_first(op, self.value(carry.initial), best), stop, first))
+
+    @contextmanager
+    def _backwards(self, loop: Loop, only: Expr | None) -> Iterator[None]:
+        """Opens the iterations from last to first, or `only` one of them."""
+        b, step = self.b, loop.step
+        start, stop = self.value(loop.start), self.value(loop.stop)
+        if only:
+            with b.when(self._is_iteration(loop, only)):
+                self.restore(loop, only)
+                yield
+        elif loop.lanes and loop not in self.shadows.scalar:
+            with self.iterating(loop):
+                yield
+        else:
+            sign = 1 if step > 0 else -1
+            beyond = stop - sign
+            if step != sign:  # the last iteration may lie short of the end
+                count = apply("max", apply("div", stop - start + (step - sign), step), 0)
+                beyond = start + (count - 1) * step
+            with b.loop(beyond, start - sign, -step) as iteration:
+                self.restore(loop, iteration)
+                yield
+
+    def _clear_waiting(self, loop: Loop) -> None:
+        """Make a tape for each of a loop's deferred reads. One under a branch may not fill it."""
+        for read, lanes in self.shadows.deferred.items():
+            if lanes is loop and not self.shadows.is_invariant(read, loop):
+                self.waiting[read] = self.tapes.new(read.buffer.dtype, read.loops[read.loops.index(loop) :])
+                if _is_conditional(read, loop):
+                    self.b.zero(self.tapes.interface.region(self.waiting[read].buffer))
+
+    def _catch_up(self, read: Read, loop: Loop, total: Expr | None) -> None:
+        """Add a deferred read's gradients to the shadow, with the `lanes` loop now innermost."""
+        b = self.b
+
+        def value(expr: Expr) -> Expr:
+            def leaf(var: Expr) -> Expr:
+                inside = var in self.form.definitions and self.form.is_inside(var, loop)
+                return value(self.form.definitions[var]) if inside else self.values.get(var, var)
+
+            return rebuilt(expr, leaf, b.in_lanes)
+
+        with ExitStack() as nest:
+            if place := self.waiting.get(read):
+                for inner in read.loops[read.loops.index(loop) + 1 :]:
+                    counting = b.loop(value(inner.start), value(inner.stop), inner.step)
+                    self.values[inner.var] = nest.enter_context(counting)
+                if read.index.varying:
+                    lanes = nest.enter_context(b.lanes_loop(value(loop.start), value(loop.stop)))
+                    lanes.serial, self.values[loop.var] = self.shadows.collide(loop, [read], True), lanes.var
+                    total = b.load(whole(place.buffer), value(place.index))
+                else:
+                    total = b.variable(cast(0, read.buffer.dtype))
+                    with self.iterating(loop):
+                        b.reduce(total, "add", b.load(whole(place.buffer), value(place.index)))
+            if total:
+                if _is_conditional(read, loop) or not read.index.varying:  # the index may never have been used
+                    nest.enter_context(b.when(apply("ne", total, 0)))
+                self._accumulate(read, value(read.index), total)
+
+
+def _is_conditional(read: Read, loop: Loop) -> bool:
+    return any(isinstance(region, tuple) for region in read.path[read.path.index(loop) :])
+
+
+def _flipped(tile: tree.Tile) -> tree.Tile:
+    return replace(tile, transposed=not tile.transposed)

@@ -1,0 +1,146 @@
+"""Shadows: for each buffer that a gradient passes through, the memory that holds that gradient.
+
+In reverse, a read adds to the shadow's element, and a write takes the element and leaves zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from miniflow.jit import language, tree
+from miniflow.jit.collisions import may_collide
+from miniflow.jit.derive.footprints import NONE, Polynomial, footprint, tiled
+from miniflow.jit.derive.ssa import Carry, Loop, Read, Write, walk
+from miniflow.jit.derive.tapes import Tapes
+from miniflow.jit.tree import Buffer, Expr
+from miniflow.jit.views import Element
+
+
+class Shadows:
+    def __init__(
+        self, tapes: Tapes, active: set[Expr | Buffer], varied: Collection[Buffer], arrived: Collection[Buffer]
+    ) -> None:
+        self.tapes, self.form, self.interface, self.active = tapes, tapes.form, tapes.interface, active
+        self.reads = [
+            access for access in self.form.accesses if isinstance(access, Read) and self._is_active(access)
+        ]
+        self.buffers: dict[Buffer, Buffer] = {}
+        self.constant: set[Buffer] = set()  # those whose shadow is the incoming gradient, and only read
+        self.first: set[Read] = set()  # these come first in reverse and cover the shadow, so they store
+        self.scalar: set[Loop] = set()  # `lanes` loops whose reverse runs one iteration at a time
+        self.deferred: dict[Read, Loop] = {}  # lanes would collide, so these add to the shadow after the loop
+        for loop in walk(self.form.steps):
+            if isinstance(loop, Loop) and loop.lanes:
+                self._avoid_collisions(loop)
+        for buffer in dict.fromkeys(access.buffer for access in self.form.accesses):
+            if buffer in active and buffer in tapes.writes:
+                self.buffers[buffer] = self._of_written(buffer, buffer in varied, buffer in arrived)
+            elif buffer in active:
+                self.buffers[buffer] = self._of_input(buffer)
+
+    def _is_active(self, read: Read) -> bool:
+        target = read.var or read.origin.out.buffer  # type: ignore[union-attr]
+        return read.buffer in self.active and target in self.active
+
+    def _of_input(self, buffer: Buffer) -> Buffer:
+        window = self.interface.window(buffer)
+        if not window:  # a local that is never written
+            return self.interface.local(self.interface.bound(buffer), buffer.dtype)
+        by_sequence = language.SeqOut if self.tapes.kind == "sequence" else language.SeqSum
+        roles = {"own": language.Out, "sequence": by_sequence, "siblings": SiblingsSum, "whole": language.Sum}
+        shadow = self.interface.add("gradient", buffer, role := roles[window.role.part])
+        if not role.sums:
+            covering = self._covering([read for read in self.reads if read.buffer == buffer], window.size)
+            self.first.update(covering)
+            if not covering:
+                self.interface.initialize(shadow)
+        return shadow
+
+    def _of_written(self, buffer: Buffer, varied: bool, arrived: bool) -> Buffer:
+        interface, window = self.interface, self.interface.window(buffer)
+        only_adds = all(write.adds for write in self.tapes.writes[buffer])
+        is_read = any(read.buffer == buffer for read in self.reads)
+        if arrived and not is_read and (only_adds or (buffer in self.tapes.once and not varied)):
+            self.constant.add(buffer)
+            return interface.add("incoming", buffer)
+        if window and window.role is language.SharedOut:  # the launch fills it with the incoming gradient
+            return interface.add("gradient", buffer, language.SharedOut)
+        if window and varied:
+            role = language.Out if window.role.part == "own" else language.SeqOut
+            shadow = interface.add("gradient", buffer, role)
+        else:
+            shadow = interface.local(interface.bound(buffer), buffer.dtype)
+        interface.initialize(shadow, interface.add("incoming", buffer) if arrived else None)
+        return shadow
+
+    def _covering(self, reads: list[Read], size: Expr) -> list[Read]:
+        """The last reads, if they touch each element once, and in reverse do so before any other read."""
+        if any(read in self.deferred for read in reads):
+            return []
+        footprints = {read: footprint(self.form, read) for read in reads}
+
+        def follows(read: Read, last: list[Read]) -> bool:
+            own, others = footprints[read], [footprints[other] for other in last]
+            if not any(loop in other.path for other in last for loop in read.loops):
+                return True
+            return any(own and other and own.beside(other) == other.beside(own) for other in others)
+
+        for split in reversed(range(len(reads))):
+            last = reads[split:]
+            if any(not isinstance(region, Loop) or self.decided_by(region) for region in last[0].path):
+                break
+            if tiled([footprints[read] for read in last]) == (NONE, Polynomial.of(size)):
+                return last if all(follows(read, last) for read in reads[:split]) else []
+        return []
+
+    def decided_by(self, loop: Loop) -> Carry | None:
+        """The maximum or minimum through which alone a gradient enters a loop, so reaching one iteration."""
+        carries = [carry for carry in loop.carries if carry.next in self.active]
+        writes = (a for a in self.form.accesses if isinstance(a, Write) and a.buffer in self.active)
+        if len(carries) != 1 or any(loop in write.path for write in writes) or carries[0].result.varying:
+            return None
+        return carries[0] if carries[0].contest or carries[0].reduction in ("max", "min") else None
+
+    def _avoid_collisions(self, loop: Loop) -> None:
+        if self.decided_by(loop):
+            return
+        deferred: list[Read] = []
+        inside = [read for read in self.reads if loop in read.path]
+        for buffer in dict.fromkeys(read.buffer for read in inside):
+            reads = [read for read in inside if read.buffer == buffer]
+            varying = [read for read in reads if read.index.varying]
+            deferred += reads if self.collide(loop, varying) else [r for r in reads if r not in varying]
+        if loop.origin.serial or not all(self._can_wait(read, loop) for read in deferred):  # type: ignore[union-attr]
+            self.scalar.add(loop)
+        else:
+            self.deferred |= dict.fromkeys(deferred, loop)
+
+    def collide(self, loop: Loop, reads: Sequence[Read], innermost: bool = False) -> bool:
+        """Whether two iterations of a `lanes` loop might read one element; `innermost`, with no loop in it."""
+        if not reads or tiled([*{footprint(self.form, read) for read in reads}]):
+            return False
+        fixed = {nested.var for read in reads for nested in read.loops if innermost}
+        changing = [var for var in self.form.homes if self.form.is_inside(var, loop) and var not in fixed]
+        inner: tree.Block = [tree.Assign(var, var) for var in changing]
+        outline = tree.Lanes(loop.var, loop.start, loop.stop, "", inner)
+        touched = [(Element(read.buffer, read.index, None), True) for read in reads]
+        return may_collide(outline, touched, self.form.definitions, {})
+
+    def _can_wait(self, read: Read, loop: Loop) -> bool:
+        """Whether its elements can be found again after the loop, and nothing in the loop takes them."""
+        inner = read.loops[read.loops.index(loop) + 1 :]
+        counters = {nested.var for nested in (loop, *inner)}
+        needed = [read.index, *(bound for nested in inner for bound in (nested.start, nested.stop))]
+        sources = {var for expr in needed for var in self.form.sources(expr)} - counters
+        bounded = self.is_invariant(read, loop) or all(self.tapes.extents[n] for n in (loop, *inner))
+        written = any(loop in write.path for write in self.tapes.writes.get(read.buffer, ()))
+        return bounded and not written and not any(self.form.is_inside(var, loop) for var in sources)
+
+    def is_invariant(self, read: Read, loop: Loop) -> bool:
+        return not any(self.form.is_inside(var, loop) for var in self.form.sources(read.index))
+
+
+class SiblingsSum(language.View):
+    """The gradient of `Siblings`. Rows would collide in it, so one thread takes all rows of a sequence."""
+
+    writes, sums, part = True, True, "siblings"

@@ -1,0 +1,171 @@
+"""A body in static single assignment (SSA) form, with one float operation in each step."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+from miniflow.core.errors import CompileError
+from miniflow.jit import tree
+from miniflow.jit.body import Body
+from miniflow.jit.builder import Builder
+from miniflow.jit.tree import INT, Buffer, Expr, apply, cast, is_float, select
+
+
+class NotDerivedError(CompileError):
+    """A kernel whose gradient cannot be derived."""
+
+
+def refusal(where: str, cause: str, way_out: str) -> NotDerivedError:
+    return NotDerivedError(
+        f"{where}: no gradient can be derived, because {cause}. {way_out}, or give the op a grad_maker"
+    )
+
+
+@dataclass(eq=False)
+class Access:
+    buffer: Buffer
+    index: Expr
+    path: Path
+    origin: tree.Statement
+    spans: tuple[tuple[Expr, Expr], ...] = ()  # of a tile: the stride and the count of each axis
+
+    @property
+    def loops(self) -> list[Loop]:
+        return loops_in(self.path)
+
+
+@dataclass(eq=False, kw_only=True)
+class Read(Access):
+    var: Expr | None = None  # None for a tile
+
+
+@dataclass(eq=False, kw_only=True)
+class Write(Access):
+    value: Expr | None = None  # None for a tile
+    adds: bool = False  # to what is there
+
+
+@dataclass(eq=False)
+class Product:
+    dot: tree.Dot
+    a: Read
+    b: Read
+    out: Write
+
+
+@dataclass(eq=False)
+class Branch:
+    condition: Expr
+    arms: tuple[Steps, Steps]
+    merges: dict[Expr, tuple[Expr, Expr]] = field(default_factory=dict)  # a value after it, from each arm
+
+
+@dataclass(eq=False)
+class Carry:
+    """A variable that a loop changes. In a `lanes` loop, each iteration's `next` is a term of a reduction."""
+
+    variable: Expr | None  # of the tree; None where that shares it among lanes, so holds no lane's value
+    initial: Expr
+    current: Expr  # when an iteration starts
+    next: Expr  # when it ends
+    result: Expr
+    reduction: str | None = None
+    # For a running maximum or minimum: the value that each iteration offers, and the last that was taken.
+    contest: tuple[Expr, Carry] | None = None
+
+
+@dataclass(eq=False)
+class Loop:
+    origin: tree.For | tree.Lanes | tree.While
+    path: Path
+    var: Expr
+    start: Expr
+    stop: Expr
+    step: int
+    body: Steps = field(default_factory=list)
+    carries: list[Carry] = field(default_factory=list)
+
+    @property
+    def lanes(self) -> bool:
+        return isinstance(self.origin, tree.Lanes)
+
+    @property
+    def counted(self) -> bool:
+        return not isinstance(self.origin, tree.While)
+
+    @property
+    def index(self) -> Expr:
+        return tree.ramp(self.var) if self.lanes else self.var
+
+
+Step: TypeAlias = tree.Assign | Read | Write | Product | Branch | Loop
+Steps: TypeAlias = list[Step]
+Path: TypeAlias = tuple[Loop | tuple[Branch, int], ...]  # the loops and arms round a step, outermost first
+
+
+def loops_in(path: Path) -> list[Loop]:
+    return [region for region in path if isinstance(region, Loop)]
+
+
+def walk(steps: Steps) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        for inner in step.arms if isinstance(step, Branch) else [step.body] if isinstance(step, Loop) else []:
+            yield from walk(inner)
+
+
+def flows(steps: Steps) -> Iterator[tuple[Expr | Buffer, Expr | Buffer]]:
+    """Each float value or buffer that is computed from another, as (source, target)."""
+    for step in walk(steps):
+        pairs: list[tuple[Any, Any]] = []
+        match step:
+            case tree.Assign(var, value) if value.op != "floor":
+                pairs = [(arg, var) for arg in value.args]
+            case Read():
+                pairs = [(step.buffer, step.var)]
+            case Write():
+                pairs = [(step.value, step.buffer)]
+            case Product(_, a, b, out):
+                pairs = [(a.buffer, out.buffer), (b.buffer, out.buffer)]
+            case Branch():
+                pairs = [(value, var) for var, values in step.merges.items() for value in values]
+            case Loop():
+                pairs = [
+                    (source, target)
+                    for carry in step.carries
+                    for source in (carry.initial, carry.next)
+                    for target in (carry.current, carry.result)
+                ]
+        yield from (pair for pair in pairs if is_float(pair[0].dtype) and is_float(pair[1].dtype))
+
+
+def rebuilt(expr: Expr, leaf: Callable[[Expr], Expr], in_lanes: bool = True) -> Expr:
+    """An expression with other values for its variables. Outside `lanes`, a ramp is its first index."""
+    if not expr.args:
+        return leaf(expr) if expr.op == "var" else expr
+    args = [rebuilt(arg, leaf, in_lanes) for arg in expr.args]
+    match expr.op:
+        case "ramp":
+            return tree.ramp(args[0]) if in_lanes else args[0]
+        case "cast":
+            return cast(args[0], expr.dtype)
+        case "select":
+            return select(*args)
+        case "logistic":
+            return apply("div", 1, apply("exp", args[0]) + 1)
+    return apply(expr.op, *args)
+
+
+def copied(block: tree.Block, expand: Callable[[Any, Any], Iterable[tree.Statement]]) -> tree.Block:
+    """A block in new lists. `expand(statement, copy)` gives what takes each statement's place."""
+
+    def copy(statement: Any) -> Any:
+        blocks = {name: held for name, held in vars(statement).items() if isinstance(held, list)}
+        return replace(statement, **{name: copied(inner, expand) for name, inner in blocks.items()})
+
+    return [new for statement in block for new in expand(statement, copy(statement))]
+
+
