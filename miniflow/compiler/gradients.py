@@ -129,7 +129,7 @@ class _Reversal:
         return operand.role.reads or not (operand.role.sums or self.launch.shape)
 
     def check(self, varied: set[Storage]) -> None:
-        launch, where = self.launch, getattr(self.launch.body, "where", self.launch.body.name)
+        launch, where = self.launch, self.launch.body.where
         if launch.when:
             raise refusal(where, "it is launched with `when=` or `unless=`", "Branch inside the body")
         views = [*zip(launch.body.parameters, launch.arguments, strict=True)]

@@ -17,6 +17,7 @@ from numpy.testing import assert_array_equal
 import miniflow as mf
 from miniflow import jit
 from miniflow.core.errors import CompileError
+from miniflow.jit.derive import NotDerivedError
 from miniflow.jit.standard import copy
 
 SCALE = int(os.environ.get("MINIFLOW_TEST_FUZZ", 1))
@@ -263,15 +264,12 @@ def in_python(source, kind, x, k, offsets, numbers):
     return out
 
 
-def check_bodies(seed, folder, device):
-    """Run one plan of generated bodies, and return the messages of those that were refused."""
-    rng, arrays = random.Random(seed), np.random.default_rng(seed)
+@contextlib.contextmanager
+def generated_op(rng, folder):
+    """Gives an op that runs any one of some new bodies, their sources and numbers, and those refused so far."""
     sources = [Writer(rng, kind, f"body{number}").source for number, kind in enumerate(KINDS)]
-    (path := folder / f"bodies{seed}.py").write_text(text := "\n".join([HELPERS, *sources]))
+    (path := folder / "bodies.py").write_text(text := "\n".join([HELPERS, *sources]))
     exec(compile(text, str(path), "exec"), names := vars(jit) | {"floor": math.floor, "__name__": path.stem})
-    width, dtype = rng.choice([1, 2, 3, 4, 7, 8, 16, 21, 37, 64]), rng.choice(mf.FLOATS)
-    offsets = [0, *itertools.accumulate(rng.sample([0, 1, 2, 3, 5, 40 if width < 8 else 0], 6))]
-    x, k = arrays.integers(-12, 13, (offsets[-1], width)) / 4, arrays.integers(-9, 10, (offsets[-1], width))
     numbers, refusals = (rng.choice([0.0, -1.25, 2.5]), rng.randint(0, 4)), {}
 
     @mf.op
@@ -289,6 +287,23 @@ def check_bodies(seed, folder, device):
             copy(0.0, out=out)
 
     try:
+        yield generated, sources, numbers, refusals
+    finally:
+        mf.registry.remove_op("generated")
+
+
+def generated_batch(rng):
+    """Its offsets, and the width of its rows."""
+    width = rng.choice([1, 2, 3, 4, 7, 8, 16, 21, 37, 64])
+    return [0, *itertools.accumulate(rng.sample([0, 1, 2, 3, 5, 40 if width < 8 else 0], 6))], width
+
+
+def check_bodies(seed, folder, device):
+    """Run one plan of generated bodies, and return the messages of those that were refused."""
+    rng, arrays = random.Random(seed), np.random.default_rng(seed)
+    (offsets, width), dtype = generated_batch(rng), rng.choice(mf.FLOATS)
+    x, k = arrays.integers(-12, 13, (offsets[-1], width)) / 4, arrays.integers(-9, 10, (offsets[-1], width))
+    with generated_op(rng, folder) as (generated, sources, numbers, refusals):
         with mf.Program() as program:
             shape = [-1, rng.choice([width, width, -1])]
             given = mf.data("x", shape, dtype, 1)
@@ -296,15 +311,59 @@ def check_bodies(seed, folder, device):
             outs = [generated(given, integers, number) for number in range(len(sources))]
         executor = mf.Executor(device, fuse=rng.random() < 0.7, check_bounds=rng.random() < 0.2)
         results = executor.run(program, {"x": mf.LoDTensor(x.astype(dtype), [offsets]), "k": k}, outs)
-    finally:
-        mf.registry.remove_op("generated")
     for number, (source, kind, result) in enumerate(zip(sources, KINDS, results, strict=True)):
         if number in refusals:
-            assert re.search(rf"{path.name}:\d+, in ", refusals[number])
+            assert re.search(r"bodies.py:\d+, in ", refusals[number])
         else:
             expected = in_python(source, kind, x, k, offsets, numbers)
             assert_array_equal(result, expected, f"{dtype}, width {width}, given {numbers}:\n{source}")
     return [*refusals.values()]
+
+
+def check_gradients(seed, folder, device):
+    """Returns, for each of some generated bodies, whether its gradient was derived and compared.
+
+    Inputs are multiples of 2**-16, so that they seldom lie at a kink, and a small step rounds next to nothing.
+    """
+    rng, arrays, answered = random.Random(seed), np.random.default_rng(seed), []
+    offsets, width = generated_batch(rng)
+    size, step = (offsets[-1], width), 2.0**-24
+    x, k = (2 * arrays.integers(-(3 << 15), 3 << 15, size) + 1) / 2**16, arrays.integers(-9, 10, size)
+    weights, direction = arrays.normal(size=size), arrays.integers(1, 9, size) * arrays.choice([-1, 1], size)
+    feed = {"x": mf.LoDTensor(x, [offsets]), "k": mf.LoDTensor(k, [offsets]), "weights": weights}
+    with generated_op(rng, folder) as (generated, sources, numbers, refusals):
+        for number, (source, kind) in enumerate(zip(sources, KINDS, strict=True)):
+            with mf.Program() as program:
+                shape = [-1, rng.choice([width, width, -1])]
+                given = mf.data("x", shape, "float64", 1)
+                out = generated(given, mf.data("k", shape, "int64", 1), number)
+                (d_x,) = mf.gradients(out, given, mf.data("weights", shape, "float64"))
+            try:
+                (gradient,) = mf.Executor(device, fuse=rng.random() < 0.7).run(program, feed, [d_x])
+            except NotDerivedError as error:
+                assert re.search(r"bodies.py:\d+, in .*grad_maker", str(error))
+                answered.append(False)
+                continue
+            below, at, above = (
+                in_python(source, kind, x + sign * step * direction, k, offsets, numbers) for sign in (-1, 0, 1)
+            )
+            left, right = (np.sum(weights * change) / step for change in (at - below, above - at))
+            tolerance = 1e-5 * (1 + np.abs(weights * (above - below)).sum() / step)
+            answered.append(number not in refusals and abs(left - right) < tolerance)
+            found = pytest.approx(np.sum(gradient.data * direction), abs=tolerance)
+            assert not answered[-1] or (left + right) / 2 == found, f"width {width}, given {numbers}:\n{source}"
+    return answered
+
+
+def test_gradients_on_the_cpu(tmp_path_factory):
+    folders = [tmp_path_factory.mktemp("bodies") for _ in range(2 * SCALE)]
+    answered = [check_gradients(seed, folder, "cpu") for seed, folder in enumerate(folders)]
+    assert np.mean(answered) >= 0.8
+
+
+@pytest.mark.parametrize("seed", range(SCALE))
+def test_gradients_on_cuda(seed, tmp_path, cuda):
+    assert any(check_gradients(10**6 + seed, tmp_path, cuda))
 
 
 @pytest.mark.parametrize("seed", range(4 * SCALE))

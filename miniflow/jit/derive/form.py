@@ -35,9 +35,6 @@ class Form:
         self._convert(self.block)
         self.results = [self._value(r) if isinstance(r, Expr) else None for r in body.results]
 
-    def where(self, loop: Loop | None = None) -> str:
-        return getattr(loop and loop.origin, "where", "") or getattr(self.body, "where", self.body.name)
-
     def sources(self, expr: Expr) -> set[Expr]:
         """The variables that an expression depends on, other than through a definition."""
         seen: set[Expr] = set()
@@ -107,8 +104,8 @@ class Form:
                     self._branch(statement)
                 case tree.For() | tree.Lanes() | tree.While():
                     self._loop(statement)
-                case tree.Intrinsic(_, name):
-                    raise refusal(self.where(), f"`{name}` has effects", "Move it to another launch")
+                case tree.Intrinsic(_, name) if name != "print":
+                    raise refusal(self.body.where, f"`{name}` has effects", "Move it to another launch")
 
     def _read(self, load: tree.Load, buffer: Buffer, index: Expr) -> Expr:
         if buffer in self._sums:  # it is read only in order to add to it

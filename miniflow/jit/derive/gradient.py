@@ -50,8 +50,7 @@ def derive(request: Request) -> Gradient:
     except NotDerivedError:
         raise
     except CompileError as error:  # such as a loop's bound that now differs between lanes
-        where = getattr(request.body, "where", request.body.name)
-        raise refusal(where, f"in the backward pass {error}", "Compute that outside `lanes`") from None
+        raise refusal(request.body.where, f"in the backward pass {error}", "Compute that outside `lanes`") from None
 
 
 class _Derivation:
@@ -60,7 +59,8 @@ class _Derivation:
         lanes = [s.real for s in tree.walk(self.body.block) if isinstance(s, tree.Lanes)]
         floats = [p.buffer.dtype for p in self.body.parameters if isinstance(p, Window)]
         real = next(filter(tree.is_float, lanes + floats), "float64")
-        self.b = Names(real, in_lanes=self.body.in_lanes)
+        mark = f"_{len(self.body.parameters)}_"  # a body that already saves values has more parameters
+        self.b = Names(real, in_lanes=self.body.in_lanes, where=self.body.where, mark=mark)
         self.form, self.interface = Form(self.body, self.b), Interface(self.body, self.b)
         self.tapes = Tapes(self.form, self.interface, request.kind, request.saves)
         self.arguments: list[Any] = [getattr(p, "buffer", p) for p in self.body.parameters] + self.form.results
@@ -72,7 +72,8 @@ class _Derivation:
         active = closure(varied, edges) & closure(arrived, [edge[::-1] for edge in edges])
         shadows = Shadows(self.tapes, active, varied, arrived)
         returned = [index for index in range(len(self.body.parameters), len(arguments)) if arguments[index]]
-        outputs = {arguments[i]: self._number("after", i) for i in returned if i in request.intact}
+        after = {index: self._number("after", index) for index in returned}
+        outputs = {arguments[index]: after[index] for index in returned if index in request.intact}
         seeds = [(arguments[i], self._number("incoming", i)) for i in returned if i in request.arrived]
         adjoints = Reverse(shadows, outputs).reverse(self.form.steps, seeds)
         results = {Source("gradient", arguments.index(var)): d for var, d in adjoints.items()}
@@ -126,7 +127,7 @@ class _Derivation:
                 continue
             if window.role is language.SharedOut:
                 cause = "it needs values that the body overwrites in a SharedOut"
-                interface.refusals[buffer] = refusal(self.form.where(), cause, "Work in a `local`")
+                interface.refusals[buffer] = refusal(self.body.where, cause, "Work in a `local`")
             if any(self.body.parameters[index].role.reads for index in indices):  # type: ignore[union-attr]
                 interface.initialize(buffer, interface.add("before", buffer))
             interface.scratch[buffer] = window.size

@@ -30,11 +30,14 @@ class Source:
     index: int
 
 
+@dataclass
 class Names(Builder):
-    """Keeps new variables apart from those of the forward body."""
+    """Keeps new names apart from those of the forward body."""
+
+    mark: str = ""
 
     def name(self, prefix: str) -> str:
-        return super().name(f"d{prefix}")
+        return super().name(f"{prefix}{self.mark}")
 
 
 class Interface:
@@ -72,7 +75,7 @@ class Interface:
         if source not in self.parameters:
             reader = language.In if window.role is language.Scatter else _READER[window.role.part]
             same = kind == "before" and not window.role.writes
-            new = buffer if same else Buffer(self.b.name(f"_{buffer.name}_{kind}"), buffer.dtype)
+            new = buffer if same else Buffer(self.b.name(f"{buffer.name}_{kind}"), buffer.dtype)
             self.parameters[source] = replace(window, buffer=new, role=role or reader)
         return self.parameters[source].buffer  # type: ignore[union-attr]
 

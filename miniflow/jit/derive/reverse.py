@@ -78,7 +78,7 @@ class Reverse(Replay):
 
     def _operation(self, var: Expr, value: Expr, d: Expr) -> Terms:
         if value.op not in rules.KNOWN:
-            raise refusal(self.form.where(), f"`{value.op}` has no known derivative", "Compute it another way")
+            raise refusal(self.form.body.where, f"`{value.op}` has no known derivative", "Compute it another way")
         args = [*map(self.value, value.args)]
         return zip(value.args, rules.gradients_of(value.op, d, self.value(var), args), strict=True)
 
@@ -138,7 +138,7 @@ class Reverse(Replay):
 
     def _loop(self, loop: Loop, adjoints: Adjoints) -> Terms:
         if not loop.counted:
-            raise refuse_while(self.form, loop)
+            raise refuse_while(loop)
         b, terms = self.b, list[tuple[Expr, Expr]]()
         constant: list[tuple[Expr, Expr]] = []  # gradients that every iteration gets
         contests: dict[Carry, tuple[Expr, Expr, Expr]] = {}  # an offer, the iteration that won, its gradient

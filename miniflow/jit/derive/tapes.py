@@ -71,7 +71,7 @@ class Tapes:
         buffer = self.interface.local(self._size(loops) * each, dtype)
         for loop in (loop for loop in loops if not self.extents[loop]):
             self.interface.refusals[buffer] = refusal(
-                self.form.where(loop),
+                loop.origin.where,
                 "a value must be kept from each iteration of this loop, and their number has no known bound",
                 "Loop over `range(min(n, limit))`, with a constant or the size of a view as the limit",
             )
@@ -135,7 +135,7 @@ class Tapes:
             if place and carry.variable:
                 self._record(place, loops, loop.origin, carry.variable)
             elif place:
-                self.interface.refusals[place.buffer] = refuse_while(self.form, loop)
+                self.interface.refusals[place.buffer] = refuse_while(loop)
             self._places[carry] = place
         return self._places[carry]
 
@@ -182,9 +182,9 @@ class Tapes:
         return copied(self.form.block, expand)
 
 
-def refuse_while(form: Form, loop: Loop) -> NotDerivedError:
+def refuse_while(loop: Loop) -> NotDerivedError:
     return refusal(
-        form.where(loop),
+        loop.origin.where,
         "a gradient passes through this `while` loop, whose iterations cannot be counted beforehand",
         "Write it as `for ... in range(limit)` with a `break`",
     )
