@@ -4,9 +4,8 @@ from math import exp, inf, log, sqrt
 
 import numpy as np
 
-import miniflow as mf
 from miniflow import jit
-from miniflow.jit import In, Out, SeqOut, SeqSum, Shared, Siblings, lanes, local, position
+from miniflow.jit import In, Out, SeqOut, Shared, lanes, position
 
 
 @jit.per_row

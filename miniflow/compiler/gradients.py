@@ -1,4 +1,4 @@
-"""A derived `_grad` kernel: the forward kernel's launches, each differentiated, from the last to the first."""
+"""A derived `_grad` kernel: the forward kernel's launches, differentiated from last to first."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def gather_scattered(key: In, table: Shared, rows: SharedOut) -> None:
 
 
 class Backward:
-    """Declares its launches with the recorder. `rewritten` has what must replace nodes of the forward kernel."""
+    """Declares its launches with the recorder. `rewritten` has what must replace the forward nodes."""
 
     def __init__(self, forward: Forward, recorder: Recorder, derive: Callable[[Request], Gradient]) -> None:
         self.forward, self.recorder, self.derive = forward, recorder, derive
@@ -81,7 +81,9 @@ class Backward:
         return gradient.reshape(*tensor.dims)
 
     def node(self, node: Node, varied: set[Storage], later: list[Node]) -> None:
-        incoming = {storage: self.gradients.pop(storage) for storage in {*node.writes} & self.gradients.keys()}
+        incoming = {
+            storage: self.gradients.pop(storage) for storage in {*node.writes} & self.gradients.keys()
+        }
         if isinstance(node, Copy):
             self.add(node.source.storage, incoming[node.target.storage])
         elif isinstance(node, Call):
@@ -136,10 +138,18 @@ class _Reversal:
         for storage in launch.writes:
             buffers = {p.buffer for p, o in views if isinstance(p, Window) and o.storage is storage}  # type: ignore[union-attr]
             if len(buffers) > 1 or (launch.shape and launch.writes.count(storage) > 1):
-                raise refusal(where, "it writes a tensor that it also gets in another role", "Use a temporary")
+                raise refusal(
+                    where, "it writes a tensor that it also gets in another role", "Use a temporary"
+                )
         for operand in launch.operands if not launch.shape else ():
-            if operand.role is Shared and operand.storage in varied and (operand.tensor.size.size or 0) > MAX_SUM:
-                cause = f"each thread would sum the gradient of all {operand.tensor.size} elements of a Shared"
+            if (
+                operand.role is Shared
+                and operand.storage in varied
+                and (operand.tensor.size.size or 0) > MAX_SUM
+            ):
+                cause = (
+                    f"each thread would sum the gradient of all {operand.tensor.size} elements of a Shared"
+                )
                 raise refusal(where, cause, "Pick its rows first, with `layers.gather`")
 
     def launch_gradient(self, gradient: Gradient) -> None:
@@ -150,7 +160,9 @@ class _Reversal:
             return
         if body.results and body.results[0] is body.parameters[0] and len(gradient.sources) == 2:
             first, second = (self.operands[source.index] for source in gradient.sources)
-            if all(first.axes + second.axes) and first.role.part == second.role.part:  # it is passed on as it is
+            if (
+                all(first.axes + second.axes) and first.role.part == second.role.part
+            ):  # it is passed on as it is
                 backward.add(second.storage, self.incoming[first.storage].reshape(*second.tensor.dims))
                 return
         if gradient.forward:
@@ -208,7 +220,9 @@ class _Reversal:
             return replace(result, tensor=Tensor.new(tensor.dims, "float64")) if is_long else result
         if source.kind == "incoming":
             tensor = self.incoming[tensor.storage].reshape(*tensor.dims)
-        elif tensor.storage in self.overwritten or (source.kind == "before" and tensor.storage in self.launch.writes):
+        elif tensor.storage in self.overwritten or (
+            source.kind == "before" and tensor.storage in self.launch.writes
+        ):
             snapshot = Copy(tensor, tensor := _like(tensor), self.launch.operation)
             self.replacement.insert(0 if source.kind == "before" else len(self.replacement), snapshot)
         if operand.role is Scatter:  # each row gets the table's row that it was added to

@@ -97,7 +97,9 @@ class Op(Generic[P, R]):
     @property
     def derived(self) -> bool:
         """Whether its gradient is derived from its `jit` kernels."""
-        return not self.own_maker and len(self.no_grad) < len(self.slots) and registry.has_derivable(self.type)
+        return (
+            not self.own_maker and len(self.no_grad) < len(self.slots) and registry.has_derivable(self.type)
+        )
 
     @property
     def maker(self) -> GradMaker | None:

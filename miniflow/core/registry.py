@@ -104,7 +104,9 @@ class OpRegistry:
     def has_derivable(self, type: str) -> bool:
         """Whether an op has a float kernel from which a gradient kernel can be derived."""
         keys = [(type, device, dtype) for device in self.devices for dtype in FLOATS]
-        return any(hasattr(kernel, "gradient") for key in keys for kernel in self._kernels.get(key, {}).values())
+        return any(
+            hasattr(kernel, "gradient") for key in keys for kernel in self._kernels.get(key, {}).values()
+        )
 
     def _derived(self, key: Key) -> dict[str, Kernel]:
         """The kernels that a grad op's key gets from those of its forward op."""
@@ -112,7 +114,9 @@ class OpRegistry:
         if not (op and key[2] in FLOATS and op.derived):
             return {}
         forward = self._kernels.get((op.type, *key[1:]), {})
-        return {library: kernel.gradient for library, kernel in forward.items() if hasattr(kernel, "gradient")}
+        return {
+            library: kernel.gradient for library, kernel in forward.items() if hasattr(kernel, "gradient")
+        }
 
     def _variants(self, key: Key) -> dict[str, Kernel]:
         return self._derived(key) | self._kernels.get(key, {})

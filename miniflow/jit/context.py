@@ -145,7 +145,7 @@ class Declared:
 
 @dataclass(frozen=True)
 class Derived:
-    """The `_grad` kernel of an op without a grad maker. The compiler makes its launches from the forward ones."""
+    """The `_grad` kernel of an op without a grad maker. The compiler derives its launches."""
 
     forward: Declared
 

@@ -8,7 +8,7 @@ from math import exp, inf, log, sqrt, tanh
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from support import ragged, run_python, value_and_grads
+from support import run_python, value_and_grads
 
 import miniflow as mf
 from miniflow import jit
@@ -108,6 +108,7 @@ def loop_in_an_element(x, y):
             state = tanh(state * y + step)
         else:
             state = state * x
+            y = y - 0.1
     return state
 
 
@@ -442,7 +443,8 @@ def test_a_saved_program_trains_in_a_new_process(tmp_path):
     )
     start = f"import os, sys, miniflow; os.chdir({str(tmp_path)!r}); from cube import *\n"
     run_python(
-        start + "with mf.Program() as p: mf.optimizer.SGD(0.25).minimize(cube(mf.parameter('w', [], init=2.0)))\n"
+        start
+        + "with mf.Program() as p: mf.optimizer.SGD(0.25).minimize(cube(mf.parameter('w', [], init=2.0)))\n"
         "e = mf.Executor(); e.run(p, {}, []); mf.save('f', p, e.scope)"
     )
     resume = "p, scope = mf.load('f'); mf.Executor().run(p, {}, [], scope=scope); print(scope['w'])"

@@ -266,7 +266,7 @@ def in_python(source, kind, x, k, offsets, numbers):
 
 @contextlib.contextmanager
 def generated_op(rng, folder):
-    """Gives an op that runs any one of some new bodies, their sources and numbers, and those refused so far."""
+    """Gives an op that runs any one of some new bodies; their sources and numbers; and the refusals."""
     sources = [Writer(rng, kind, f"body{number}").source for number, kind in enumerate(KINDS)]
     (path := folder / "bodies.py").write_text(text := "\n".join([HELPERS, *sources]))
     exec(compile(text, str(path), "exec"), names := vars(jit) | {"floor": math.floor, "__name__": path.stem})
@@ -323,7 +323,7 @@ def check_bodies(seed, folder, device):
 def check_gradients(seed, folder, device):
     """Returns, for each of some generated bodies, whether its gradient was derived and compared.
 
-    Inputs are multiples of 2**-16, so that they seldom lie at a kink, and a small step rounds next to nothing.
+    Inputs are multiples of 2**-16, so they seldom lie at a kink, and a small step is hardly rounded.
     """
     rng, arrays, answered = random.Random(seed), np.random.default_rng(seed), []
     offsets, width = generated_batch(rng)
@@ -345,13 +345,16 @@ def check_gradients(seed, folder, device):
                 answered.append(False)
                 continue
             below, at, above = (
-                in_python(source, kind, x + sign * step * direction, k, offsets, numbers) for sign in (-1, 0, 1)
+                in_python(source, kind, x + sign * step * direction, k, offsets, numbers)
+                for sign in (-1, 0, 1)
             )
             left, right = (np.sum(weights * change) / step for change in (at - below, above - at))
             tolerance = 1e-5 * (1 + np.abs(weights * (above - below)).sum() / step)
             answered.append(number not in refusals and abs(left - right) < tolerance)
             found = pytest.approx(np.sum(gradient.data * direction), abs=tolerance)
-            assert not answered[-1] or (left + right) / 2 == found, f"width {width}, given {numbers}:\n{source}"
+            assert not answered[-1] or (left + right) / 2 == found, (
+                f"width {width}, given {numbers}:\n{source}"
+            )
     return answered
 
 

@@ -10,7 +10,21 @@ from typing import Any
 from miniflow.jit import tree
 from miniflow.jit.body import Body
 from miniflow.jit.builder import Builder
-from miniflow.jit.derive.ssa import Access, Branch, Carry, Loop, Path, Product, Read, Steps, Write, copied, flows, loops_in, refusal
+from miniflow.jit.derive.ssa import (
+    Access,
+    Branch,
+    Carry,
+    Loop,
+    Path,
+    Product,
+    Read,
+    Steps,
+    Write,
+    copied,
+    flows,
+    loops_in,
+    refusal,
+)
 from miniflow.jit.tree import INT, Buffer, Expr, apply, cast, is_float, select
 
 
@@ -20,7 +34,9 @@ class Form:
     def __init__(self, body: Body, b: Builder) -> None:
         self.body, self.b = body, b
         self.block = copied(body.block, lambda _, copy: [copy])  # it gains what `_follow_winner` adds
-        self.before: dict[int, tree.Block] = defaultdict(list)  # and this, by the id of the statement it precedes
+        self.before: dict[int, tree.Block] = defaultdict(
+            list
+        )  # and this, by the id of the statement it precedes
         self.definitions: dict[Expr, Expr] = {}
         self.homes: dict[Expr, Path] = {}  # where each variable gets its value
         self.accesses: list[Access] = []  # in program order

@@ -50,7 +50,9 @@ def derive(request: Request) -> Gradient:
     except NotDerivedError:
         raise
     except CompileError as error:  # such as a loop's bound that now differs between lanes
-        raise refusal(request.body.where, f"in the backward pass {error}", "Compute that outside `lanes`") from None
+        raise refusal(
+            request.body.where, f"in the backward pass {error}", "Compute that outside `lanes`"
+        ) from None
 
 
 class _Derivation:
@@ -63,11 +65,15 @@ class _Derivation:
         self.b = Names(real, in_lanes=self.body.in_lanes, where=self.body.where, mark=mark)
         self.form, self.interface = Form(self.body, self.b), Interface(self.body, self.b)
         self.tapes = Tapes(self.form, self.interface, request.kind, request.saves)
-        self.arguments: list[Any] = [getattr(p, "buffer", p) for p in self.body.parameters] + self.form.results
+        self.arguments: list[Any] = [
+            getattr(p, "buffer", p) for p in self.body.parameters
+        ] + self.form.results
 
     def gradient(self) -> Gradient:
         request, interface, arguments = self.request, self.interface, self.arguments
-        varied, arrived = ({arguments[index] for index in indices} for indices in (request.varied, request.arrived))
+        varied, arrived = (
+            {arguments[index] for index in indices} for indices in (request.varied, request.arrived)
+        )
         edges = list(flows(self.form.steps))
         active = closure(varied, edges) & closure(arrived, [edge[::-1] for edge in edges])
         shadows = Shadows(self.tapes, active, varied, arrived)
@@ -152,7 +158,9 @@ class _Derivation:
         return needed
 
     def _saving(self, used: set[Buffer]) -> tuple[Body | None, dict[int, Expr]]:
-        saved = {index: found for index, found in enumerate(self.tapes.saved.values()) if found[0].buffer in used}
+        saved = {
+            index: found for index, found in enumerate(self.tapes.saved.values()) if found[0].buffer in used
+        }
         if not saved:
             return None, {}
         windows = [window for window, _ in saved.values()]

@@ -57,7 +57,11 @@ class Interface:
             elif parameter and parameter.dtype == INT:
                 self.sizes[parameter] = Bound(parameter, False)
         if length := body.item.get(language.length):
-            self.sizes |= {body.item[q]: Bound(length, True) for q in (language.length, language.position) if q in body.item}
+            self.sizes |= {
+                body.item[q]: Bound(length, True)
+                for q in (language.length, language.position)
+                if q in body.item
+            }
 
     def index(self, buffer: Buffer) -> int:
         """Of the parameter that writes a buffer, or else of the first that reads it."""

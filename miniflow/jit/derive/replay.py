@@ -57,7 +57,9 @@ class Replay:
         if not (write and write.buffer in self.tapes.once and interface.window(write.buffer)):
             return self.results.get(var)
         order = list(self.form.homes)  # the index must not use what is defined after the value
-        if not tree.is_float(var.dtype) or any(v in order[order.index(var) :] for v in tree.parts_of(write.index)):
+        if not tree.is_float(var.dtype) or any(
+            v in order[order.index(var) :] for v in tree.parts_of(write.index)
+        ):
             return None
         return self.load(Place(interface.add("after", write.buffer), write.index))
 
@@ -109,7 +111,9 @@ class Replay:
 
     def restore(self, loop: Loop, iteration: Expr) -> None:
         """Give a loop's variable and carries the values with which this iteration began."""
-        if self.form.body.in_lanes:  # a per-element body has no memory, so it runs the earlier iterations again
+        if (
+            self.form.body.in_lanes
+        ):  # a per-element body has no memory, so it runs the earlier iterations again
             self.values |= {carry.current: value for carry, value in self.run(loop, iteration).items()}
         self.values[loop.var] = iteration
         for carry in () if loop.lanes or self.form.body.in_lanes else loop.carries:

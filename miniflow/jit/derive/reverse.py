@@ -1,4 +1,4 @@
-"""The backward pass: each list of steps is replayed, and then differentiated from its last step to its first."""
+"""The backward pass: each list of steps is replayed, and then differentiated from last to first."""
 
 from __future__ import annotations
 
@@ -74,11 +74,15 @@ class Reverse(Replay):
 
     def _passes_gradient(self, loop: Loop) -> bool:
         writes = (write for buffer in self.shadows.buffers for write in self.tapes.writes.get(buffer, ()))
-        return any(target in self.active for _, target in flows([loop])) or any(loop in w.path for w in writes)
+        return any(target in self.active for _, target in flows([loop])) or any(
+            loop in w.path for w in writes
+        )
 
     def _operation(self, var: Expr, value: Expr, d: Expr) -> Terms:
         if value.op not in rules.KNOWN:
-            raise refusal(self.form.body.where, f"`{value.op}` has no known derivative", "Compute it another way")
+            raise refusal(
+                self.form.body.where, f"`{value.op}` has no known derivative", "Compute it another way"
+            )
         args = [*map(self.value, value.args)]
         return zip(value.args, rules.gradients_of(value.op, d, self.value(var), args), strict=True)
 
@@ -107,14 +111,21 @@ class Reverse(Replay):
         rows, columns, depth = map(self.value, (dot.rows, dot.columns, dot.depth))
 
         def tile(model: tree.Tile, place: Place) -> tree.Tile:
-            return tree.Tile(place.buffer, self.value(place.index), self.value(model.stride), model.transposed)
+            return tree.Tile(
+                place.buffer, self.value(place.index), self.value(model.stride), model.transposed
+            )
 
         def shadow(model: tree.Tile) -> tree.Tile:
             return tile(model, Place(self.shadows.buffers[model.buffer], model.index))
 
         def multiply(read: Read, left: tree.Tile, right: tree.Tile, out: tree.Tile, *sizes: Expr) -> None:
             if out.transposed:
-                left, right, out, sizes = _flipped(right), _flipped(left), _flipped(out), (*sizes[1::-1], sizes[2])
+                left, right, out, sizes = (
+                    _flipped(right),
+                    _flipped(left),
+                    _flipped(out),
+                    (*sizes[1::-1], sizes[2]),
+                )
             adds = cast(read not in self.shadows.first, BOOL)
             b.block.append(tree.Dot(left, right, out, sizes[0], sizes[1], sizes[2], adds))
 
@@ -161,7 +172,9 @@ class Reverse(Replay):
         totals = _Totals(b)
         with self._backwards(loop, contests[only][1] if only else None):
             index = self.value(loop.index)
-            seeds = [(offer, select(apply("eq", index, winner), d, 0)) for offer, winner, d in contests.values()]
+            seeds = [
+                (offer, select(apply("eq", index, winner), d, 0)) for offer, winner, d in contests.values()
+            ]
             seeds += [(carry.next, b.let(variable)) for carry, variable in carried.items()]
             found = self.reverse(loop.body, seeds + constant)
             for carry, variable in carried.items():
@@ -246,7 +259,9 @@ class Reverse(Replay):
                     with self.iterating(loop):
                         b.reduce(total, "add", b.load(whole(place.buffer), value(place.index)))
             if total:
-                if _is_conditional(read, loop) or not read.index.varying:  # the index may never have been used
+                if (
+                    _is_conditional(read, loop) or not read.index.varying
+                ):  # the index may never have been used
                     nest.enter_context(b.when(apply("ne", total, 0)))
                 self._accumulate(read, value(read.index), total)
 

@@ -18,7 +18,11 @@ from miniflow.jit.views import Element
 
 class Shadows:
     def __init__(
-        self, tapes: Tapes, active: set[Expr | Buffer], varied: Collection[Buffer], arrived: Collection[Buffer]
+        self,
+        tapes: Tapes,
+        active: set[Expr | Buffer],
+        varied: Collection[Buffer],
+        arrived: Collection[Buffer],
     ) -> None:
         self.tapes, self.form, self.interface, self.active = tapes, tapes.form, tapes.interface, active
         self.reads = [
@@ -116,7 +120,7 @@ class Shadows:
             self.deferred |= dict.fromkeys(deferred, loop)
 
     def collide(self, loop: Loop, reads: Sequence[Read], innermost: bool = False) -> bool:
-        """Whether two iterations of a `lanes` loop might read one element; `innermost`, with no loop in it."""
+        """Whether two iterations of a `lanes` loop, perhaps made the `innermost`, might read one element."""
         if not reads or tiled([*{footprint(self.form, read) for read in reads}]):
             return False
         fixed = {nested.var for read in reads for nested in read.loops if innermost}

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from miniflow.core.errors import CompileError
 from miniflow.jit import tree
-from miniflow.jit.body import Body
-from miniflow.jit.builder import Builder
-from miniflow.jit.tree import INT, Buffer, Expr, apply, cast, is_float, select
+from miniflow.jit.tree import Buffer, Expr, apply, cast, is_float, select
 
 
 class NotDerivedError(CompileError):
@@ -139,7 +136,11 @@ def flows(steps: Steps) -> Iterator[tuple[Expr | Buffer, Expr | Buffer]]:
                     for source in (carry.initial, carry.next)
                     for target in (carry.current, carry.result)
                 ]
-        yield from (pair for pair in pairs if is_float(pair[0].dtype) and is_float(pair[1].dtype))
+        yield from (pair for pair in pairs if all(map(_can_vary, pair)))
+
+
+def _can_vary(item: Expr | Buffer) -> bool:
+    return is_float(item.dtype) and (isinstance(item, Buffer) or item.op == "var")
 
 
 def rebuilt(expr: Expr, leaf: Callable[[Expr], Expr], in_lanes: bool = True) -> Expr:
@@ -167,5 +168,3 @@ def copied(block: tree.Block, expand: Callable[[Any, Any], Iterable[tree.Stateme
         return replace(statement, **{name: copied(inner, expand) for name, inner in blocks.items()})
 
     return [new for statement in block for new in expand(statement, copy(statement))]
-
-

@@ -62,7 +62,9 @@ class Tapes:
         sides = [ZERO, ZERO]
         for unknowns, factor in sorted(terms, key=repr):
             sides[factor < 0] += _product([cast(abs(factor), INT), *unknowns])
-        sizes[loop.var] = Bound(bound_of(high, sizes, definitions).most, bound_of(low, sizes, definitions).natural)
+        sizes[loop.var] = Bound(
+            bound_of(high, sizes, definitions).most, bound_of(low, sizes, definitions).natural
+        )
         most = bound_of(sides[0] - sides[1], sizes, definitions).most
         return cast(-(-most.value // abs(loop.step)), INT) if most and most.op == "const" else most
 
@@ -165,7 +167,9 @@ class Tapes:
         by_sequence = self.kind == "sequence" and not lengths
         reader, writer = (language.SeqIn, language.SeqOut) if by_sequence else (language.In, language.Out)
         rows = b.var(INT) if lengths else None
-        self.interface.parameters[Source("saved", len(self.saved))] = Window(buffer, rows, width, width, reader)
+        self.interface.parameters[Source("saved", len(self.saved))] = Window(
+            buffer, rows, width, width, reader
+        )
         self.saved[buffer] = Window(buffer, rows, width, width, writer), size
         return buffer
 
