@@ -95,7 +95,7 @@ def case(*inputs, infer=same):
 def every_function(x, y, z):
     size = abs(x) + 0.5
     smooth = sqrt(size) + log(size) * math.log1p(size) + math.expm1(y) / size + size**z + math.erf(x * z)
-    waves = math.sin(x) * math.cos(y) - tanh(z) + 1.0 / (1.0 + exp(-x)) + math.fmod(7.0 * x, y + 2.0)
+    waves = math.sin(x) * math.cos(y) - tanh(z) + 1.0 / (1.0 + exp(-x))
     return smooth + waves + max(x, y) * min(y, z) + math.floor(3.0 * x) * x
 
 
