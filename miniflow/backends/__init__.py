@@ -16,6 +16,14 @@ def _cpu(number: int | None) -> Backend:
     return CPU_BACKEND
 
 
+def _interpreter(number: int | None) -> Backend:
+    from miniflow.backends.interpreter.backend import Interpreter
+
+    if number is not None:
+        raise _unknown(f"interpreter:{number}")
+    return Interpreter()
+
+
 def _cuda(number: int | None) -> Backend:
     from miniflow.backends.cuda.backend import CudaBackend
     from miniflow.backends.cuda.device import find_gpu
@@ -23,7 +31,7 @@ def _cuda(number: int | None) -> Backend:
     return CudaBackend(find_gpu(number or 0))
 
 
-_makers: dict[str, Callable[[int | None], Backend]] = {"cpu": _cpu, "cuda": _cuda}
+_makers: dict[str, Callable[[int | None], Backend]] = {"cpu": _cpu, "cuda": _cuda, "interpreter": _interpreter}
 
 
 def register(name: str, make: Callable[[int | None], Backend]) -> None:

@@ -81,7 +81,7 @@ class Body:
         return Effects(
             can_fail=tree.Require in kinds,
             needs_lod=any(self.item.get(question) in parts for question in _BY_SEQUENCE),
-            cheap=kinds.isdisjoint((tree.For, tree.While, tree.Dot))
+            cheap=kinds.isdisjoint((tree.For, tree.While, tree.Dot, tree.Intrinsic))
             and all(p.op not in _COSTLY for p in parts),
             multiplies=tree.Dot in kinds,
             loads=frozenset(buffer for buffer, writes in tree.accesses(self.block) if not writes),

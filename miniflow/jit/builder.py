@@ -39,6 +39,7 @@ class Builder:
     in_lanes: bool = False
     definitions: dict[Expr, Expr] = field(default_factory=dict)  # of the variables that `let` made
     where: str = ""  # that new statements get
+    traces: bool = False  # whether inlined bodies keep their prints and bounds, and say when they begin
     _count: int = 0
 
     def typed(self, value: Value) -> Expr:

@@ -15,6 +15,7 @@ from miniflow.jit import arithmetic, language, tree
 from miniflow.jit.arithmetic import MATH, compute
 from miniflow.jit.expressions import ExpressionTranslator, Primitive
 from miniflow.jit.function import Function
+from miniflow.jit.printing import translate_print
 from miniflow.jit.scratch import allocate
 from miniflow.jit.tree import BOOL, INT, Expr, apply, cast, is_float
 from miniflow.jit.views import UnwantedError, Window
@@ -24,6 +25,11 @@ ITEM = (language.row, language.element, language.sequence, language.position, la
 
 
 class CallTranslator(ExpressionTranslator):
+    def value(self, node: ast.expr) -> Any:
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and self.name(node.func.id) is print:
+            return translate_print(self, node)
+        return super().value(node)
+
     def call_helper(self, function: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 

@@ -219,6 +219,14 @@ class ExpressionTranslator:
     def row_of(self, view: Window, index: Any) -> Window:
         return view.row(self.b.let(self.integer(index, view.shape[0])))
 
+    def item_of(self, view: Window, index: Expr) -> Window | Expr:
+        """What iterating over a view gives: its rows, or the numbers of one row or of a single axis."""
+        if view.rows and view.axes != ():
+            return self.row_of(view, index)
+        if view.role.sums:
+            raise CompileError(f"a {view.role.__name__} cannot be read")
+        return self.load(self.element(view, index))
+
     def sliced(self, view: Window, slices: tuple[slice, ...]) -> Window:
         """As in Python, a slice ends where the view does."""
         if len(slices) > (2 if view.rows else 1) or any(part.step is not None for part in slices):

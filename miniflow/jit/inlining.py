@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from miniflow.jit import tree
+from miniflow.jit import language, tree
 from miniflow.jit.body import Body
 from miniflow.jit.builder import Builder, Region
 from miniflow.jit.tree import Buffer, Expr, apply, cast
@@ -21,7 +21,7 @@ def inline(
     failure_code: Callable[[str], Expr] | None = None,
 ) -> list[Expr | None]:
     """Returns the body's results. `given` has the values of its item's variables, and its scratch."""
-    copier = _Copier(b, failure_code)
+    copier = _Copier(b, failure_code, body.where)
     for local in body.locals:
         copier.regions[local] = b.local(local.size or 0, local.dtype)
     for parameter, argument in [*zip(body.parameters, arguments, strict=True), *(given or {}).items()]:
@@ -34,7 +34,14 @@ def inline(
             copier.regions[parameter] = argument
         elif isinstance(parameter, Expr) and isinstance(argument, Expr):
             copier.values[parameter] = b.let(argument)
+    if b.traces and language.row in body.item:
+        unit = language.row if language.position in body.item else language.sequence
+        text = f"{unit.__name__} {{}}" if unit in body.item else "the block from row {}"
+        number = copier.values[body.item.get(unit, body.item[language.row])]
+        b.block.append(tree.Intrinsic(b.var(tree.INT), "item", (number,), text=text))
+    outer = b.where
     copier.block(body.block)
+    b.where = outer
     return [None if r is None else b.let(copier.value(r) if isinstance(r, Expr) else r) for r in body.results]
 
 
@@ -43,8 +50,8 @@ def _is_flag(condition: Expr) -> bool:
 
 
 class _Copier:
-    def __init__(self, b: Builder, failure_code: Callable[[str], Expr] | None) -> None:
-        self.b, self.failure_code = b, failure_code
+    def __init__(self, b: Builder, failure_code: Callable[[str], Expr] | None, where: str) -> None:
+        self.b, self.failure_code, self.where = b, failure_code, where
         self.values: dict[Expr, Expr] = {}  # by the body's variable
         self.regions: dict[Buffer, Region] = {}
 
@@ -81,6 +88,7 @@ class _Copier:
 
     def statement(self, statement: tree.Statement) -> None:
         b, value = self.b, self.value
+        b.where = getattr(statement, "where", "") or self.where
         match statement:
             case tree.Assign(var, new) if not var.mutable:
                 self.values[var] = b.let(value(new))
@@ -105,9 +113,11 @@ class _Copier:
                 code = self.failure_code(message) if self.failure_code else None
                 values = value(first), value(second)
                 b.block.append(replace(statement, condition=value(condition), values=values, code=code))
-            case tree.Intrinsic(var, name, args):
+            case tree.InBounds(index, limit, where) if b.traces:
+                b.block.append(tree.InBounds(value(index), value(limit), where))
+            case tree.Intrinsic(var, name, args, _, text) if b.traces or name != "print":
                 self.values[var] = b.var(var.dtype)
-                b.block.append(tree.Intrinsic(self.values[var], name, tuple(map(value, args))))
+                b.block.append(tree.Intrinsic(self.values[var], name, tuple(map(value, args)), text=text))
             case tree.If(condition, then, otherwise):
                 with b.when(value(condition)) as branch:
                     self.block(then)

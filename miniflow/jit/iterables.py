@@ -5,11 +5,12 @@ from __future__ import annotations
 import ast
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from miniflow.core.errors import CompileError
 from miniflow.jit import language
-from miniflow.jit.tree import INT, Expr, apply, cast, is_float
+from miniflow.jit.tree import INT, ZERO, Expr, apply, cast, is_float
 from miniflow.jit.variables import VariableTranslator
 from miniflow.jit.views import Window
 
@@ -36,8 +37,8 @@ def iterated(translator: VariableTranslator, node: ast.expr) -> Counted | tuple[
         keywords = {str(keyword.arg): translator.value(keyword.value) for keyword in node.keywords}
         return _enumerated(translator, items, *map(translator.value, node.args[1:]), **keywords)
     items = translator.present(node)
-    if isinstance(items, Window):
-        return _of_view(translator, items, node)
+    if isinstance(items, Window) and not items.transposed:
+        return Counted(ZERO, items.rows or items.width, at=partial(translator.item_of, items))
     if not isinstance(items, tuple | list):
         raise CompileError(
             "a `for` runs over `lanes`, `range`, a view or a tuple, or `reversed` or `enumerate` of one"
@@ -60,14 +61,6 @@ def _range(translator: VariableTranslator, node: ast.Call, parallel: bool) -> Co
     if not isinstance(step, int) or not step or (parallel and step != 1):
         raise CompileError("the step of `range` must be a constant, and `lanes` takes none")
     return Counted(_integer(translator, start), _integer(translator, stop), step, parallel=parallel)
-
-
-def _of_view(translator: VariableTranslator, view: Window, node: ast.expr) -> Counted:
-    if view.transposed:
-        raise CompileError("a transpose can only be sliced or given to `dot`")
-    if view.rows and view.axes != ():
-        return Counted(cast(0, INT), view.rows, at=lambda index: translator.row_of(view, index))
-    return Counted(cast(0, INT), view.size, at=lambda index: translator.subscript(view, index, node))
 
 
 def _reversed(translator: VariableTranslator, items: Counted | tuple[Any, ...]) -> Counted | tuple[Any, ...]:

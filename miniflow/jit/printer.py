@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from miniflow.jit import tree
 from miniflow.jit.tree import BOOL, INT, Buffer, Expr
 
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<"}
-_INFIX |= {"shr": ">>", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<"}
+INFIX |= {"shr": ">>", "lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 
 
 def show_expr(expr: Expr) -> str:
@@ -15,8 +15,8 @@ def show_expr(expr: Expr) -> str:
     if expr.op == "const":
         return f"{expr.value:.9g}f" if expr.dtype == "float32" else repr(expr.value)
     args = [*map(show_expr, expr.args)]
-    if expr.op in _INFIX:
-        return f"({args[0]} {_INFIX[expr.op]} {args[1]})"
+    if expr.op in INFIX:
+        return f"({args[0]} {INFIX[expr.op]} {args[1]})"
     return f"{expr.dtype if expr.op == 'cast' else expr.op}({', '.join(args)})"
 
 
@@ -50,7 +50,8 @@ def _line(statement: tree.Statement) -> str:
                 *map(_tile, (out, a, b)), *shown[-4:]
             )
         case tree.Intrinsic(var, name):
-            return f"{show_declaration(var)} = {name}({', '.join(shown)})"
+            text = [repr(statement.text)] if statement.text else []
+            return f"{show_declaration(var)} = {name}({', '.join(text + shown)})"
         case tree.If():
             return f"if {shown[0]}:"
         case tree.For(var, _, _, step):

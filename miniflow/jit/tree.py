@@ -232,6 +232,7 @@ class Intrinsic:
     name: str
     args: tuple[Expr, ...]
     buffers: tuple[Buffer, ...] = ()
+    text: str = ""  # for "print" and "item": a format for the arguments
 
 
 @dataclass

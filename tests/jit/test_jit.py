@@ -142,8 +142,8 @@ def writes_input(x: In, out: Out):
     x[0] = 1
 
 
-def prints(x: In, out: Out):
-    print(x[0])
+def sums(x: In, out: Out):
+    out[0] = sum(x)
 
 
 def builds_a_list(x: In, out: Out):
@@ -182,7 +182,7 @@ def counts_back(x: In, out: Out):
     ("body", "message"),
     [
         (writes_input, "cannot be written"),
-        (prints, "cannot be called"),
+        (sums, "cannot be called"),
         (builds_a_list, "not in the kernel language"),
         (races, "all lanes would write"),
         (scans, "only after the loop"),

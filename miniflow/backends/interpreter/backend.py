@@ -1,0 +1,128 @@
+"""Runs the CPU's kernels in Python: slowly, but with `print`, and with every access tested."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from weakref import WeakSet
+
+import numpy as np
+
+from miniflow import backends
+from miniflow.backends.backend import FAILURE, RESUME, Backend, Frame
+from miniflow.backends.interpreter import emit
+from miniflow.backends.interpreter.memory import Memory, Watch
+from miniflow.backends.interpreter.schedule import WatchedRoutine, WatchedSchedule, unfuse
+from miniflow.compiler.graph import Graph
+from miniflow.compiler.nodes import Call, Task, Wave
+from miniflow.core.device import CPU
+from miniflow.core.errors import MiniflowError
+from miniflow.jit.tensor import Storage
+from miniflow.jit.tree import Buffer, Routine
+
+_unwatched: WeakSet[Storage] = WeakSet()  # what Python writes, so that all of it counts as written
+
+
+def note_calls(graph: Graph) -> Graph:
+    """A pass that changes nothing: tapes do not see the calls between them."""
+    _unwatched.update(storage for node in graph.nodes if isinstance(node, Call) for storage in node.writes)
+    return graph
+
+
+class Interpreter(Backend):
+    device = CPU
+    passes = (unfuse, note_calls)
+    schedule = WatchedSchedule
+
+    def __init__(self) -> None:
+        self.first_user: dict[Storage, Task] = {}  # in a plan: it finds a temporary or a result unwritten
+        self.written: dict[Storage, np.ndarray] = {}
+
+    def for_plan(self) -> Backend:
+        return Interpreter()
+
+    def source(self, routine: Routine) -> str:
+        assert isinstance(routine, WatchedRoutine)
+        return emit.source(routine)
+
+    def tape(self, waves: Sequence[Wave], frame: Frame) -> Callable[[], object]:
+        """The routines that compute sizes hold no body, and are left to the CPU's back end."""
+        steps: list[Callable[[], object]] = []
+        for watched, alike in groupby(waves, lambda wave: isinstance(wave.tasks[0].routine, WatchedRoutine)):
+            if watched:
+                steps += [Step(self, task, frame) for wave in alike for task in wave.tasks]
+            else:
+                steps.append(backends.find("cpu").tape([*alike], frame))
+        return Tape(steps, frame)
+
+    def written_of(self, storage: Storage, task: Task, size: int) -> np.ndarray:
+        if storage.kind not in ("temporary", "result") or storage in _unwatched:
+            return np.ones(size, bool)
+        known = np.zeros(0, bool) if self.first_user[storage] is task else self.written[storage]
+        self.written[storage] = np.pad(known, (0, size - len(known))) if size > len(known) else known
+        return self.written[storage]
+
+
+class Step:
+    """Runs one task."""
+
+    def __init__(self, interpreter: Interpreter, task: Task, frame: Frame) -> None:
+        assert isinstance(task.routine, WatchedRoutine)
+        self.interpreter, self.task, self.routine, self.words = interpreter, task, task.routine, frame.memory
+        self.run = emit.compiled(emit.source(task.routine))
+        given = [*zip(task.routine.parameters, task.sources, frame.slots(task)[2:], strict=True)]
+        self.numbers = [(p.dtype, slot) for p, _, slot in given if not isinstance(p, Buffer)]
+        self.buffers = {p.name: (p, source, slot) for p, source, slot in given if isinstance(p, Buffer)}
+        self.locals = {local.name: local for local in task.routine.locals}
+        self.state: list[tuple[np.ndarray, np.ndarray]] = []  # that it has changed, and the values before
+        for storage in task.reads:
+            interpreter.first_user.setdefault(storage, task)
+
+    def __call__(self) -> None:
+        self.watch = Watch(self.routine.where)
+        numbers = [np.frombuffer(self.words, dtype, 1, 8 * slot)[0] for dtype, slot in self.numbers]
+        try:
+            failure = self.run(self.watch, self.memory, *(n if n.dtype.kind == "f" else int(n) for n in numbers))
+        except MiniflowError as error:
+            raise error.at(self.task.group and self.task.group.launches[0].operation) from None
+        for slot, word in enumerate(failure or (), FAILURE):
+            self.words[slot] = word
+
+    def memory(self, name: str, size: int) -> Memory:
+        if buffer := self.locals.get(name):
+            values, written = np.empty(size, buffer.dtype), np.zeros(size, bool)
+        else:
+            buffer, source, slot = self.buffers[name]
+            block = (ctypes.c_char * (size * np.dtype(buffer.dtype).itemsize)).from_address(self.words[slot])
+            values, written = np.frombuffer(block, buffer.dtype), np.ones(size, bool)
+            if isinstance(source, Storage):
+                written = self.interpreter.written_of(source, self.task, size)
+                if source.kind == "state" and source in self.task.writes:
+                    self.state.append((values, values.copy()))
+        private = buffer in self.routine.private
+        label = "a `local`" if private else f"`{self.routine.labels.get(buffer, 'out')}`"
+        memory = Memory(self.watch, label, values, written, buffer in self.routine.shared)
+        self.watch.private += [memory] * private
+        return memory
+
+
+class Tape:
+    def __init__(self, steps: list[Callable[[], object]], frame: Frame) -> None:
+        self.steps, self.words, self.next = steps, frame.memory, 0
+
+    def __call__(self) -> None:
+        """Unlike other back ends, this one can fail while it changes the state, so it must undo that."""
+        first, watched = self.next if self.words[RESUME] else 0, [s for s in self.steps if isinstance(s, Step)]
+        try:
+            for self.next in range(first, len(self.steps)):
+                self.steps[self.next]()
+                if self.words[FAILURE]:
+                    return
+        except BaseException:
+            for values, before in reversed([change for step in watched for change in step.state]):
+                values[:] = before
+            raise
+        finally:
+            for step in watched:
+                step.state.clear()
