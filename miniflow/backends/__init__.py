@@ -31,7 +31,11 @@ def _cuda(number: int | None) -> Backend:
     return CudaBackend(find_gpu(number or 0))
 
 
-_makers: dict[str, Callable[[int | None], Backend]] = {"cpu": _cpu, "cuda": _cuda, "interpreter": _interpreter}
+_makers: dict[str, Callable[[int | None], Backend]] = {
+    "cpu": _cpu,
+    "cuda": _cuda,
+    "interpreter": _interpreter,
+}
 
 
 def register(name: str, make: Callable[[int | None], Backend]) -> None:

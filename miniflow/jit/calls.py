@@ -26,7 +26,11 @@ ITEM = (language.row, language.element, language.sequence, language.position, la
 
 class CallTranslator(ExpressionTranslator):
     def value(self, node: ast.expr) -> Any:
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Name) and self.name(node.func.id) is print:
+        if (
+            isinstance(node, ast.Call)
+            and isinstance(node.func, ast.Name)
+            and self.name(node.func.id) is print
+        ):
             return translate_print(self, node)
         return super().value(node)
 

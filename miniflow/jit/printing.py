@@ -17,7 +17,9 @@ Piece = tuple[Any, str]  # a value, and its format
 
 def translate_print(translator: ExpressionTranslator, call: ast.Call) -> None:
     arguments = [_pieces(translator, argument) for argument in call.args]
-    options = {"sep": " ", "end": "\n"} | {keyword.arg: translator.value(keyword.value) for keyword in call.keywords}
+    options = {"sep": " ", "end": "\n"} | {
+        keyword.arg: translator.value(keyword.value) for keyword in call.keywords
+    }
     if len(options) > 2 or not all(isinstance(option, str) for option in options.values()):
         raise CompileError("the only keywords of `print` are `sep` and `end`, which are strings")
     for number, pieces in enumerate(arguments):

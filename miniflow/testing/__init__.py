@@ -2,4 +2,5 @@
 
 from miniflow.testing.checker import check_op
 from miniflow.testing.references import Value, expected, reference
+from miniflow.testing.report import Report
 from miniflow.testing.sampling import LENGTHS, NESTED, Sample, floats, ints, ragged

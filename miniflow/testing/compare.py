@@ -16,12 +16,24 @@ VALUE_TOLERANCE = {4: 1e-4, 8: 1e-9}
 SLOPE_TOLERANCE = {4: 5e-4, 8: 1e-5}
 STEP = {4: 4e-3, 8: 1e-6}
 MAX_SLOPES = 1024  # elements of one input whose slope is measured
+FEW_SLOPES = 24  # and of a stretched one
 
 
-def _worst(got: np.ndarray, low: np.ndarray, high: np.ndarray, tolerance: float) -> tuple[list[int], int]:
+def slack_of(result: LoDTensor, nudged: LoDTensor) -> float:
+    """The error that rounding may cause, judged by how far a result moves when its inputs are nudged."""
+    if result.shape != nudged.shape:
+        return np.inf
+    moved = (result.data != nudged.data) & (result.data == result.data)
+    moves = np.abs(result.data[moved] - nudged.data[moved].astype(float))
+    return np.inf if np.isnan(moves).any() else 8 * moves.max(initial=0)
+
+
+def _worst(
+    got: np.ndarray, low: np.ndarray, high: np.ndarray, tolerance: float, slack: float
+) -> tuple[list[int], int]:
     """The element furthest outside its range, and how many are outside. A range of NaN holds anything."""
     size = np.nan_to_num(np.abs(low), posinf=0)
-    allowed = tolerance * (size + 0.1 * size.max(initial=0.01))
+    allowed = tolerance * (size + 0.1 * size.max(initial=0.01)) + slack
     with np.errstate(invalid="ignore"):
         excess = np.nan_to_num(np.maximum(low - got, got - high) / allowed, nan=np.inf)
     excess = np.where(np.isnan(low) | (got == low), 0, excess)
@@ -29,7 +41,9 @@ def _worst(got: np.ndarray, low: np.ndarray, high: np.ndarray, tolerance: float)
     return [*map(int, at)], int((excess > 1).sum())
 
 
-def check_value(slot: str, output: LoDTensor, wanted: Any, source: str, guessed: bool = False) -> None:
+def check_value(
+    slot: str, output: LoDTensor, wanted: Any, source: str, guessed: bool = False, slack: float = 0
+) -> None:
     """A plain array says nothing of the LoD. For a guessed case, nor does NaN of the value."""
     got, want = np.asarray(output), np.asarray(wanted)
     if got.shape != want.shape and not (want.shape == (0,) and got.size == 0):
@@ -39,12 +53,16 @@ def check_value(slot: str, output: LoDTensor, wanted: Any, source: str, guessed:
         if inferred != lod:
             raise Fault(f"{slot} has the inferred LoD {inferred}, but {source} gives {lod}")
     want = want.reshape(got.shape)
-    wrong = (got != want) if got.dtype.kind != "f" else np.isnan(want) & ~np.isnan(got) & (not guessed)
+    wrong = (
+        (got != want) & (not slack)
+        if got.dtype.kind != "f"
+        else np.isnan(want) & ~np.isnan(got) & (not guessed)
+    )
     at, count = first(wrong) if wrong.any() else [], int(wrong.sum())
     if got.dtype.kind == "f" and not count:
         tolerance = VALUE_TOLERANCE[min(got.itemsize, want.itemsize if want.dtype.kind == "f" else 8)]
         rounded = want.astype(got.dtype)
-        at, count = _worst(got, rounded, rounded, tolerance)
+        at, count = _worst(got, rounded, rounded, tolerance, slack)
     if count:
         raise Fault(
             f"wrong value: {slot}{at} is {got[*at]}, but {source} gives {want[*at]}"
@@ -56,9 +74,10 @@ def check_slopes(
     function: Callable[[Case], Mapping[str, Any]],
     case: Case,
     weights: Mapping[str, np.ndarray],
-    gradients: list[tuple[str, LoDTensor, bool]],
+    gradients: list[tuple[str, LoDTensor, bool, float]],
+    most: int,
 ) -> None:
-    """Each (input, gradient, whether computed with the others) against the slopes of the weighted outputs.
+    """Each (input, gradient, whether computed with the others, slack) against the weighted outputs' slopes.
 
     A gradient may lie anywhere between the slopes on its two sides, so kinks and ties pass.
     """
@@ -72,11 +91,11 @@ def check_slopes(
         return sum(np.sum((new - old) * w, where=new != old) for new, old, w in pairs if w.size)
 
     with np.errstate(all="ignore"):
-        slopes = {label: _slopes(inputs[label].data, rise) for label in {g[0] for g in gradients}}
-    for label, gradient, together in gradients:
+        slopes = {label: _slopes(inputs[label].data, rise, most) for label in {g[0] for g in gradients}}
+    for label, gradient, together, slack in gradients:
         (low, high), got = slopes[label], gradient.data
         coarse = inputs[label].dtype.itemsize == 4
-        at, count = _worst(got, low, high, 2e-2 if coarse else SLOPE_TOLERANCE[got.itemsize])
+        at, count = _worst(got, low, high, 2e-2 if coarse else SLOPE_TOLERANCE[got.itemsize], slack)
         if count:
             raise Fault(
                 f"wrong gradient: {grad_var_name(label)}{at} is {got[*at]:.6g}"
@@ -85,10 +104,10 @@ def check_slopes(
             )
 
 
-def _slopes(array: np.ndarray, rise: Callable[[], float]) -> tuple[np.ndarray, np.ndarray]:
+def _slopes(array: np.ndarray, rise: Callable[[], float], most: int) -> tuple[np.ndarray, np.ndarray]:
     """The lower and higher one-sided slope at each element; NaN where it was not or cannot be measured."""
     sides = np.full((2, array.size), np.nan)
-    for index in np.linspace(0, array.size - 1, min(array.size, MAX_SLOPES)).round().astype(int):
+    for index in np.linspace(0, array.size - 1, min(array.size, most)).round().astype(int):
         value = array.flat[index]
         for side, sign in enumerate((-1, 1) if np.isfinite(value) else ()):
             array.flat[index] = value + sign * STEP[array.itemsize] * max(abs(value), 1)

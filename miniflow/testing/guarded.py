@@ -30,6 +30,10 @@ class Fault(MiniflowError):
     """What is wrong with a kernel."""
 
 
+class Raised(Fault):
+    """An exception from a kernel's Python code."""
+
+
 def bits(array: Array) -> np.ndarray:
     host = np.asarray(array if isinstance(array, LoDTensor) else to_host(array))
     return host.view(f"u{host.itemsize}")
@@ -56,7 +60,7 @@ def expose_plain_kernels(graph: Graph) -> Graph:
             try:
                 call.function(*values)
             except Exception as error:
-                raise Fault(blamed(error, None)) from error
+                raise Raised(blamed(error, None)) from error
 
         arguments = (
             WithLoD(a.tensor, read_only=False) if isinstance(a, WithLoD) else a for a in call.arguments

@@ -53,6 +53,7 @@ class Trial:
         self.wrt = [v.name for v in sources if v.dtype in FLOATS] if op.maker and self.targets else []
         self.forward = GuardedPlan(self.program, self.outputs, backend, library)
 
+    @cached_property
     def exact(self) -> Trial | None:
         """The same sample for the CPU's plain float64 kernel, if there is one."""
         real = kernel_dtype(self.program.operations[-1]) in FLOATS

@@ -127,9 +127,14 @@ def run(declare, x, device="cpu", shape=None, lod=(), **options):
         return np.asarray(mf.Executor(device, **options).run(program, {"x": mf.LoDTensor(x, lod)}, [out])[0])
 
 
-@pytest.mark.parametrize("seed", range(4 * SCALE))
+@pytest.mark.parametrize("seed", range(3 * SCALE))
 def test_generated_on_the_cpu(seed, tmp_path):
     check_generated(seed, tmp_path, "cpu")
+
+
+@pytest.mark.parametrize("seed", range(8 * SCALE))
+def test_generated_on_the_interpreter(seed, tmp_path):
+    check_generated(10**3 + seed, tmp_path, "interpreter")
 
 
 @pytest.mark.parametrize("seed", range(SCALE))

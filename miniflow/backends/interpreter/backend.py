@@ -16,8 +16,8 @@ from miniflow.backends.interpreter.memory import Memory, Watch
 from miniflow.backends.interpreter.schedule import WatchedRoutine, WatchedSchedule, unfuse
 from miniflow.compiler.graph import Graph
 from miniflow.compiler.nodes import Call, Task, Wave
-from miniflow.core.device import CPU
-from miniflow.core.errors import MiniflowError
+from miniflow.core.device import CPU, Device
+from miniflow.core.errors import DeviceError, MiniflowError
 from miniflow.jit.tensor import Storage
 from miniflow.jit.tree import Buffer, Routine
 
@@ -30,17 +30,27 @@ def note_calls(graph: Graph) -> Graph:
     return graph
 
 
+def refuse_calls(graph: Graph) -> Graph:
+    if any(isinstance(node, Call) for node in graph.nodes):
+        raise DeviceError("it calls Python, which expects the device's own arrays")
+    return graph
+
+
 class Interpreter(Backend):
-    device = CPU
-    passes = (unfuse, note_calls)
+    """It runs the kernels that are registered for one kind of device, in the host's memory."""
+
     schedule = WatchedSchedule
 
-    def __init__(self) -> None:
+    def __init__(self, kind: str = "cpu") -> None:
+        self.device, self.passes = CPU, (unfuse, note_calls)
+        if kind != "cpu":
+            self.device, self.passes = Device(), (unfuse, refuse_calls)
+            self.device.kind = kind
         self.first_user: dict[Storage, Task] = {}  # in a plan: it finds a temporary or a result unwritten
         self.written: dict[Storage, np.ndarray] = {}
 
     def for_plan(self) -> Backend:
-        return Interpreter()
+        return Interpreter(self.device.kind)
 
     def source(self, routine: Routine) -> str:
         assert isinstance(routine, WatchedRoutine)
@@ -83,7 +93,9 @@ class Step:
         self.watch = Watch(self.routine.where)
         numbers = [np.frombuffer(self.words, dtype, 1, 8 * slot)[0] for dtype, slot in self.numbers]
         try:
-            failure = self.run(self.watch, self.memory, *(n if n.dtype.kind == "f" else int(n) for n in numbers))
+            failure = self.run(
+                self.watch, self.memory, *(n if n.dtype.kind == "f" else int(n) for n in numbers)
+            )
         except MiniflowError as error:
             raise error.at(self.task.group and self.task.group.launches[0].operation) from None
         for slot, word in enumerate(failure or (), FAILURE):
@@ -113,11 +125,15 @@ class Tape:
 
     def __call__(self) -> None:
         """Unlike other back ends, this one can fail while it changes the state, so it must undo that."""
-        first, watched = self.next if self.words[RESUME] else 0, [s for s in self.steps if isinstance(s, Step)]
+        first, watched = (
+            self.next if self.words[RESUME] else 0,
+            [s for s in self.steps if isinstance(s, Step)],
+        )
         try:
-            for self.next in range(first, len(self.steps)):
-                self.steps[self.next]()
+            for number in range(first, len(self.steps)):
+                self.steps[number]()
                 if self.words[FAILURE]:
+                    self.next = number  # the CPU's tape then resumes within itself
                     return
         except BaseException:
             for values, before in reversed([change for step in watched for change in step.state]):

@@ -51,10 +51,14 @@ def _statement(statement: tree.Statement) -> Iterator[str]:
             stored = f"wrap({values[1]}, 2**31)" if buffer.dtype == "int32" else values[1]
             yield f"{buffer.name}.store({values[0]}, {stored}, {where!r})"
         case tree.Dot(a, b, out):
-            tiles = (f"({t.buffer.name}, {text(t.index)}, {text(t.stride)}, {t.transposed})" for t in (a, b, out))
+            tiles = (
+                f"({t.buffer.name}, {text(t.index)}, {text(t.stride)}, {t.transposed})" for t in (a, b, out)
+            )
             yield f"dot({', '.join([*tiles, *values[-4:]])}, {statement.where!r})"
         case tree.InBounds(_, _, where):
-            yield "if not 0 <= {0} < {1}: raise out_of_bounds({2!r}, {0}, {1})".format(*values, where.format())
+            yield "if not 0 <= {0} < {1}: raise out_of_bounds({2!r}, {0}, {1})".format(
+                *values, where.format()
+            )
         case tree.Require():
             yield "if not {0}: return {3}, {1}, {2}".format(*values)
         case tree.Intrinsic(_, "print"):
@@ -67,7 +71,10 @@ def _statement(statement: tree.Statement) -> Iterator[str]:
             yield from [f"if {values[0]}:", *_indented(_block(then))]
             yield from ["else:", *_indented(_block(otherwise))] if otherwise else []
         case tree.While(head, _, body):
-            yield from ["while True:", *_indented([*_block(head), f"if not {values[0]}: break", *_block(body)])]
+            yield from [
+                "while True:",
+                *_indented([*_block(head), f"if not {values[0]}: break", *_block(body)]),
+            ]
         case tree.For(var, body=body) | tree.Lanes(var, body=body, serial=True):
             yield f"for {var.value} in range({values[0]}, {values[1]}, {getattr(statement, 'step', 1)}):"
             yield from _indented(_block(body))

@@ -55,7 +55,9 @@ class Watch:
 class Memory:
     """An access that has no `where` is the compiler's own, which shares out its work without collisions."""
 
-    def __init__(self, watch: Watch, label: str, values: np.ndarray, written: np.ndarray, shared: bool) -> None:
+    def __init__(
+        self, watch: Watch, label: str, values: np.ndarray, written: np.ndarray, shared: bool
+    ) -> None:
         self.watch, self.label, self.values, self.written, self.shared = watch, label, values, written, shared
         self.size, self.get = len(values), values.__getitem__ if values.dtype.kind == "f" else values.item
         self.changes = shared  # whether this routine has or may have written it, so that lanes may collide

@@ -100,5 +100,7 @@ def _name_of(parameter: Window | Expr) -> str:
 
 def unfuse(graph: Graph) -> Graph:
     """A pass: each launch is a group by itself, so that all of its values reach memory."""
-    parts = ([Group([n]) for n in node.launches] if isinstance(node, Group) else [node] for node in graph.nodes)
+    parts = (
+        [Group([n]) for n in node.launches] if isinstance(node, Group) else [node] for node in graph.nodes
+    )
     return graph.with_nodes(node for nodes in parts for node in nodes)

@@ -1,0 +1,191 @@
+"""The check of one kernel and its gradient's, on each sample and on the variants that follow from it."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from miniflow.backends.backend import Backend
+from miniflow.backends.interpreter.memory import AccessError
+from miniflow.core.errors import DeviceError, KernelError, MiniflowError
+from miniflow.core.op import Op
+from miniflow.core.tensor import LoDTensor
+from miniflow.core.variable import grad_var_name
+from miniflow.testing import stretching
+from miniflow.testing.compare import FEW_SLOPES, MAX_SLOPES, check_slopes, check_value, slack_of
+from miniflow.testing.guarded import Fault, GuardedPlan, Raised, first, unchanged
+from miniflow.testing.references import Reference, call_reference
+from miniflow.testing.report import Kernel, Report
+from miniflow.testing.sampling import Case, Sample
+from miniflow.testing.trial import Trial, labelled
+
+
+@dataclass(frozen=True)
+class Variant:
+    words: str
+    guesses: Callable[[Case], Iterable[Case]]
+    stays_finite: bool = False  # if the sample's outputs are
+    stretched: bool = False  # it has values that the author never saw, which may be ill-conditioned
+    own_plans: bool = False  # it has other fixed sizes
+
+
+VARIANTS = (
+    Variant("with empty sequences", Case.with_empty_sequences, stays_finite=True),
+    Variant("as an empty batch", Case.as_empty_batch),
+    Variant("with narrow rows", stretching.with_narrow_rows, stretched=True, own_plans=True),
+    Variant("with wide rows", stretching.with_wide_rows, stretched=True, own_plans=True),
+    Variant("with long sequences", stretching.with_long_sequences, stretched=True),
+)
+
+
+class KernelCheck:
+    def __init__(
+        self, op: Op, reference: Reference | None, kernels: list[Kernel], backend: Backend, report: Report
+    ) -> None:
+        self.op, self.reference, self.kernels, self.backend, self.report = (
+            op,
+            reference,
+            kernels,
+            backend,
+            report,
+        )
+        _, _, self.dtype, self.library, self.interpreted = kernels[0]
+
+    def check(self, samples: list[Sample], stretch: bool) -> None:
+        ran: set[tuple[str, str]] = set()
+        for number, sample in enumerate(samples):
+            if self.dtype not in sample.dtypes:
+                continue
+            case = Case.of(self.op, sample).cast(self.op, self.dtype)
+            with self.blaming(self.op.type, f"sample {number}", case):
+                trial = Trial(self.op, case, self.backend, self.library)
+            finite = self.check_case(trial, case, f"sample {number}")
+            for variant in VARIANTS:
+                found = self.best(trial, variant) if stretch or not variant.stretched else "stretch=False"
+                self.report.note_variant(variant.words, found if isinstance(found, str) else None)
+                if not isinstance(found, str):
+                    self.check_case(*found, f"sample {number} {variant.words}", variant, finite)
+            ran |= trial.kernels
+        for kernel in self.kernels:
+            if (kernel.type, self.dtype) not in ran:
+                why = (
+                    "no grad maker appends it"
+                    if ran and kernel.type != self.op.type
+                    else "pass samples=[...]"
+                )
+                raise AssertionError(f"no sample runs the kernel {kernel[:3]}; {why}")
+            self.report.ran.append(kernel)
+
+    def best(self, trial: Trial, variant: Variant) -> tuple[Trial, Case] | str:
+        """The first guess that runs, or else one on which a kernel fails, or else why there is none."""
+        failed, refusal = None, None
+        for guess in variant.guesses(trial.case):
+            own = None
+            try:
+                own = Trial(self.op, guess, self.backend, self.library) if variant.own_plans else trial
+                own.forward.once(labelled(guess.inputs))
+                return own, guess
+            except MiniflowError as error:
+                refusal = refusal or f"the op refuses it ({error})"
+                if not (own and (isinstance(error, Fault | AccessError) or "is out of bounds" in str(error))):
+                    continue
+                if not variant.stretched:
+                    failed = failed or (own, guess)
+                elif not isinstance(error, Raised):  # an exception refuses a size as well as a check does
+                    return own, guess
+        return failed or refusal or "no sample has an axis for it"
+
+    @contextmanager
+    def blaming(self, type: str, title: str, case: Case, variant: Variant | None = None) -> Iterator[None]:
+        try:
+            yield
+        except DeviceError:
+            raise
+        except MiniflowError as fault:
+            if self.interpreted and self.kernels[0].device != "cpu" and isinstance(fault, KernelError):
+                raise DeviceError(f"it cannot be declared without its device ({fault})") from fault
+            key = f"{type, self.backend.device.kind, self.dtype}, library {self.library!r}"
+            hint = "; if it does not take those, have the op refuse them" * bool(
+                variant and variant.stretched
+            )
+            raise AssertionError(f"{key}: {fault}\non {title}{hint}:\n{case}") from fault.__cause__
+
+    def check_case(
+        self, trial: Trial, case: Case, title: str, variant: Variant | None = None, was_finite: bool = False
+    ) -> bool:
+        """Returns whether all outputs are finite."""
+        stretched = bool(variant and variant.stretched)
+        with self.blaming(self.op.type, title, case, variant):
+            outputs, slack = self.results(trial.forward, case, {}, stretched)
+            wanted = self.wanted(case, guessed=bool(variant))
+            for slot in wanted.keys() - outputs.keys():
+                raise Fault(f"the reference gives {slot}, but the outputs are {', '.join(outputs)}")
+            for slot, output in outputs.items():
+                if slot in wanted:
+                    check_value(slot, output, wanted[slot], "the reference", bool(variant), slack[slot])
+                elif was_finite and variant and variant.stays_finite and not np.isfinite(output.data).all():
+                    at = first(~np.isfinite(output.data))
+                    raise Fault(f"{slot}{at} is not finite; if that is meant, pass a reference that says so")
+            if not wanted and trial.exact:
+                for slot, value in trial.exact.values(case.cast(self.op, "float64")).items():
+                    check_value(slot, outputs[slot], value, "the CPU's float64 kernel", slack=slack[slot])
+        if trial.wrt:
+            with self.blaming(self.op.grad.type, title, case, variant):
+                precise = all(k in wanted and np.asarray(wanted[k]).dtype == float for k in trial.targets)
+                self.check_gradients(trial, case, outputs, precise, stretched)
+        return all(np.isfinite(output.data).all() for output in outputs.values())
+
+    def results(
+        self, plan: GuardedPlan, case: Case, seeds: dict[str, LoDTensor], stretched: bool
+    ) -> tuple[dict[str, LoDTensor], dict[str, float]]:
+        """What a plan fetches, and by how much each may be off for no fault of the kernel."""
+        results = plan.checked(labelled(case.inputs) | seeds)
+        try:
+            nudged = plan.once(labelled(stretching.nudged(case).inputs) | seeds) if stretched else results
+        except MiniflowError:  # it takes only exact values, such as labels
+            nudged = results
+        return results, {label: slack_of(results[label], nudged[label]) for label in results}
+
+    def wanted(self, case: Case, guessed: bool) -> dict[str, Any]:
+        """The reference's outputs. It need not cope with a case that its author did not write."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                return call_reference(self.reference, self.op, case) if self.reference else {}
+        except Exception:
+            if guessed:
+                return {}
+            raise
+
+    def check_gradients(
+        self, trial: Trial, case: Case, outputs: dict[str, LoDTensor], referenced: bool, stretched: bool
+    ) -> None:
+        """Slopes come from the float64 kernel, else from a float64 reference, else from the kernel itself."""
+        random = np.random.default_rng(0)
+        weights = {
+            slot: random.uniform(0.5, 1.5, outputs[slot].shape) * random.choice([-1, 1], outputs[slot].shape)
+            for slot in trial.targets
+        }
+        seeds = {grad_var_name(k): LoDTensor(np.asarray(v, outputs[k].dtype)) for k, v in weights.items()}
+        if self.interpreted:  # it looks for bad accesses; the device's own check has the slopes
+            for _, plan in trial.backward:
+                plan.once(labelled(case.inputs) | seeds)
+            return
+        gradients = []
+        for wrt, plan in trial.backward:
+            results, slack = self.results(plan, case, seeds, stretched)
+            for slot, output in outputs.items():
+                unchanged(slot, output, results[slot])
+            gradients += [(k, results[grad_var_name(k)], len(wrt) > 1, slack[grad_var_name(k)]) for k in wrt]
+
+        function: Callable[[Case], Mapping[str, Any]] = (trial.exact or trial).values
+        if not trial.exact and referenced and self.reference:
+            function = partial(call_reference, self.reference, self.op)
+        dtype = "float64" if trial.exact or referenced else self.dtype
+        if dtype == "float64" or not stretched:  # float32 is too coarse for differences of long sums
+            weights = {slot: seeds[grad_var_name(slot)].data for slot in weights}
+            most = FEW_SLOPES if stretched else MAX_SLOPES
+            check_slopes(function, case.cast(self.op, dtype), weights, gradients, most)

@@ -1,0 +1,105 @@
+"""Guesses at a sample with other sizes: narrow rows, wide rows and long sequences. The op may refuse any."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from miniflow.core.lod import lengths_of
+from miniflow.core.tensor import LoDTensor
+from miniflow.testing.sampling import Case
+
+WIDE, LONG = 260, 300  # past the vectors, teams and blocks that back ends and authors cut work into
+MAX_ELEMENTS = 2**20  # of one input
+
+
+def with_narrow_rows(case: Case) -> Iterator[Case]:
+    return (
+        guess for old in _widths(case) for new in range(1, min(old, 5)) for guess in _resized(case, old, new)
+    )
+
+
+def with_wide_rows(case: Case) -> Iterator[Case]:
+    """An odd multiple of the width keeps its divisors, and fills no last vector that it did not."""
+    return (guess for old in _widths(case) for guess in _resized(case, old, old * (-(-WIDE // old) | 1)))
+
+
+def with_long_sequences(case: Case) -> Iterator[Case]:
+    """The last sequence grows. A sample without a LoD gets as many more rows."""
+    batch = [tensor for tensor in case.tensors if case.is_batch(tensor) and len(tensor.data)]
+    ragged = [tensor for tensor in batch if tensor.lod]
+    rows = {len(tensor.data) for tensor in ragged}
+    choices = (
+        [tensor for tensor in batch if not ragged or len(tensor.data) in rows],
+        ragged or [tensor for tensor in batch if tensor.data.ndim == batch[0].data.ndim],
+        *([tensor for tensor in ragged if len(tensor.data) == count] for count in sorted(rows, reverse=True)),
+    )
+    for chosen in filter(None, choices):
+        yield case.mapped(lambda tensor, chosen=chosen: _longer(tensor) if tensor in chosen else tensor)  # type: ignore[misc]
+
+
+def _longer(tensor: LoDTensor) -> LoDTensor:
+    lengths = [*map(lengths_of, tensor.lod)]
+    if lengths:
+        lengths[-1][-1] += LONG
+    data = _repeated(tensor.data, (len(tensor.data) + LONG, *tensor.shape[1:]))
+    return LoDTensor.from_lengths(data, lengths) if lengths else LoDTensor(data)
+
+
+def _widths(case: Case) -> list[int]:
+    """The sizes of the inputs' last axes, those of floats first."""
+    tensors = sorted(case.tensors, key=lambda tensor: tensor.dtype.kind != "f")
+    return [*dict.fromkeys(t.shape[-1] for t in tensors if t.data.ndim > case.is_batch(t) and t.shape[-1])]
+
+
+def _resized(case: Case, old: int, new: int) -> Iterator[Case]:
+    """With `new` for `old`: in all axes that are multiples of it, or equal to it, or only in the last."""
+    rules: list[Callable[[int, bool], bool]] = [
+        lambda size, _: size % old == 0 and old > 1,
+        lambda size, _: size == old and old > 1,
+        lambda size, last: size == old and last,
+    ]
+
+    def shape_of(tensor: LoDTensor) -> tuple[int, ...]:
+        first, last = case.is_batch(tensor), tensor.data.ndim - 1
+        sizes = enumerate(tensor.shape)
+        return tuple(n // old * new if axis >= first and rule(n, axis == last) else n for axis, n in sizes)
+
+    def resize(tensor: LoDTensor) -> LoDTensor:
+        data = _repeated(tensor.data, shape_of(tensor))
+        columns = (
+            data.dtype.kind == "i" and ((data >= 0) & (data < old)).all()
+        )  # perhaps; so keep them in range
+        return LoDTensor(data % min(new, old) if columns else data, tensor.lod)
+
+    seen = [[tensor.shape for tensor in case.tensors]]
+    for rule in rules:  # noqa: B007
+        shapes = [*map(shape_of, case.tensors)]
+        if shapes not in seen and max(map(math.prod, shapes)) <= MAX_ELEMENTS:
+            seen.append(shapes)
+            yield case.mapped(resize)
+
+
+def _repeated(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Cut or repeated along each axis. Fractions shrink a little, at random, so that copies do not tie."""
+    if shape == array.shape:
+        return array
+    result = array[
+        np.ix_(*(np.arange(new) % max(old, 1) for new, old in zip(shape, array.shape, strict=True)))
+    ]
+    if array.dtype.kind == "f" and (array != np.floor(array)).any():
+        result *= np.random.default_rng(array.size).uniform(0.9, 1, shape)
+    return result
+
+
+def nudged(case: Case) -> Case:
+    """With each float a few roundings off. How far results then move shows how exact they can be."""
+    random = np.random.default_rng(0)
+
+    def nudge(tensor: LoDTensor) -> LoDTensor:
+        if tensor.dtype.kind != "f":
+            return tensor
+        factors = 1 - np.finfo(tensor.dtype).eps * random.integers(0, 5, tensor.shape)
+        return LoDTensor(np.asarray(tensor.data * factors, tensor.dtype), tensor.lod)
+
+    return case.mapped(nudge)
