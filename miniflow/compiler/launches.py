@@ -53,6 +53,8 @@ class Recorder:
         self.sparse: dict[Storage, SparseRows] = {}
         self.nodes: list[Node] = []
         self.operation: Operation | None = None
+        self.open_loops = 0  # around what is being declared
+        self.inline: Callable[..., None]  # `declare` provides it, for a kernel that holds operations
         self._bodies: dict[Hashable, tuple[Body, object]] = {}
 
     @contextmanager
