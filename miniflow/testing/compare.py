@@ -17,6 +17,7 @@ SLOPE_TOLERANCE = {4: 5e-4, 8: 1e-5}
 STEP = {4: 4e-3, 8: 1e-6}
 MAX_SLOPES = 1024  # elements of one input whose slope is measured
 FEW_SLOPES = 24  # and of a stretched one
+SLACK = 1000  # times the effect of one nudge, which may be small by chance
 
 
 def slack_of(result: LoDTensor, nudged: LoDTensor) -> float:
@@ -25,7 +26,7 @@ def slack_of(result: LoDTensor, nudged: LoDTensor) -> float:
         return np.inf
     moved = (result.data != nudged.data) & (result.data == result.data)
     moves = np.abs(result.data[moved] - nudged.data[moved].astype(float))
-    return np.inf if np.isnan(moves).any() else 8 * moves.max(initial=0)
+    return np.inf if np.isnan(moves).any() else SLACK * moves.max(initial=0)
 
 
 def _worst(

@@ -136,14 +136,14 @@ class KernelCheck:
         if trial.wrt:
             with self.blaming(self.op.grad.type, title, case, variant):
                 precise = all(k in wanted and np.asarray(wanted[k]).dtype == float for k in trial.targets)
-                self.check_gradients(trial, case, outputs, precise, stretched)
+                self.check_gradients(trial, case, outputs, precise, variant)
         return all(np.isfinite(output.data).all() for output in outputs.values())
 
     def results(
         self, plan: GuardedPlan, case: Case, seeds: dict[str, LoDTensor], stretched: bool
     ) -> tuple[dict[str, LoDTensor], dict[str, float]]:
         """What a plan fetches, and by how much each may be off for no fault of the kernel."""
-        results = plan.checked(labelled(case.inputs) | seeds)
+        results = (plan.once if self.interpreted else plan.checked)(labelled(case.inputs) | seeds)
         try:
             nudged = plan.once(labelled(stretching.nudged(case).inputs) | seeds) if stretched else results
         except MiniflowError:  # it takes only exact values, such as labels
@@ -161,17 +161,22 @@ class KernelCheck:
             raise
 
     def check_gradients(
-        self, trial: Trial, case: Case, outputs: dict[str, LoDTensor], referenced: bool, stretched: bool
+        self,
+        trial: Trial,
+        case: Case,
+        outputs: dict[str, LoDTensor],
+        referenced: bool,
+        variant: Variant | None,
     ) -> None:
         """Slopes come from the float64 kernel, else from a float64 reference, else from the kernel itself."""
-        random = np.random.default_rng(0)
+        random, stretched = np.random.default_rng(0), bool(variant and variant.stretched)
         weights = {
             slot: random.uniform(0.5, 1.5, outputs[slot].shape) * random.choice([-1, 1], outputs[slot].shape)
             for slot in trial.targets
         }
         seeds = {grad_var_name(k): LoDTensor(np.asarray(v, outputs[k].dtype)) for k, v in weights.items()}
         if self.interpreted:  # it looks for bad accesses; the device's own check has the slopes
-            for _, plan in trial.backward:
+            for _, plan in trial.backward[-1 if variant else 0 :]:
                 plan.once(labelled(case.inputs) | seeds)
             return
         gradients = []

@@ -107,7 +107,7 @@ class Step:
         else:
             buffer, source, slot = self.buffers[name]
             block = (ctypes.c_char * (size * np.dtype(buffer.dtype).itemsize)).from_address(self.words[slot])
-            values, written = np.frombuffer(block, buffer.dtype), np.ones(size, bool)
+            values, written = np.frombuffer(memoryview(block), buffer.dtype), np.ones(size, bool)
             if isinstance(source, Storage):
                 written = self.interpreter.written_of(source, self.task, size)
                 if source.kind == "state" and source in self.task.writes:

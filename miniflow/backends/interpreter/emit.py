@@ -25,7 +25,7 @@ def source(routine: WatchedRoutine) -> str:
 
 @lru_cache(maxsize=256)
 def compiled(source: str) -> Callable[..., Any]:
-    names = NAMES | {"dot": memory.dot, "out_of_bounds": memory.out_of_bounds}
+    names: dict[str, Any] = NAMES | {"dot": memory.dot, "out_of_bounds": memory.out_of_bounds}
     exec(source, names)
     return np.errstate(all="ignore")(names["run"])
 
