@@ -36,7 +36,7 @@ def check_op(
     A sample is the op's arguments, as a tuple or a dict, with arrays or LoDTensors for its inputs. Each is
     also tried with empty sequences, as an empty batch and, with `stretch`, with narrow and wide rows and long
     sequences. `reference` takes the same arguments and returns the outputs; without one, kernels are compared
-    with the CPU's float64 one. Raises AssertionError, or else prints and returns what it ran and skipped.
+    with the CPU's float64 one. Raises AssertionError, or else returns a report of what it ran and skipped.
     """
     if not isinstance(op, Op):
         op = registry.owner(op if isinstance(op, str) else op.type)
@@ -62,7 +62,6 @@ def check_op(
         attempted = True
     if not attempted:
         raise AssertionError(f"{op.type} has no kernel to check; its keys are {registry.keys_of(op.type)}")
-    print(report)
     return report
 
 

@@ -33,9 +33,6 @@ class Report:
             self.not_tried.pop(variant, None)
 
     def __repr__(self) -> str:
-        return f"<check_op({self.type}): ran {len(self.ran)} kernels, skipped {len(self.skipped)}>"
-
-    def __str__(self) -> str:
         lines = [f"check_op({self.type}) passed"]
         for word, outcomes in (("ran", dict.fromkeys(self.ran, "")), ("skipped", self.skipped)):
             dtypes: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))

@@ -88,14 +88,14 @@ def test_a_race_is_found_without_a_gpu(kind, planted):
         check_op(planted, [X], lambda x: x)
 
 
-def test_the_report_names_each_kernel(planted, capsys, monkeypatch):
+def test_the_report_names_each_kernel(planted, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     report = check_op(with_body(planted, copies), [X], lambda x: x)
     assert [(kernel.device, kernel.interpreted) for kernel in report.ran] == [("cpu", True), ("cpu", False)]
     ((kernel, reason),) = report.skipped.items()
     assert kernel[:3] == ("planted", "cuda", "float32") and "cupy" in reason.lower()
     assert len(report.tried) == 5 and not report.not_tried
-    assert f"skipped planted (float32) for cuda: {reason}" in capsys.readouterr().out
+    assert f"skipped planted (float32) for cuda: {reason}" in str(report)
 
 
 def test_sizes_that_a_kernel_refuses_are_reported(planted):
