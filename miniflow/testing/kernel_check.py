@@ -15,6 +15,7 @@ from miniflow.core.errors import DeviceError, KernelError, MiniflowError
 from miniflow.core.op import Op
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import grad_var_name
+from miniflow.jit.derive import NotDerivedError
 from miniflow.testing import stretching
 from miniflow.testing.compare import FEW_SLOPES, MAX_SLOPES, check_slopes, check_value, slack_of
 from miniflow.testing.guarded import Fault, GuardedPlan, Raised, first, unchanged
@@ -54,6 +55,7 @@ class KernelCheck:
             report,
         )
         _, _, self.dtype, self.library, self.interpreted = kernels[0]
+        self.not_derived = ""  # why no gradient can be derived, if so
 
     def check(self, samples: list[Sample], stretch: bool) -> None:
         ran: set[tuple[str, str]] = set()
@@ -71,14 +73,17 @@ class KernelCheck:
                     self.check_case(*found, f"sample {number} {variant.words}", variant, finite)
             ran |= trial.kernels
         for kernel in self.kernels:
-            if (kernel.type, self.dtype) not in ran:
-                why = (
-                    "no grad maker appends it"
-                    if ran and kernel.type != self.op.type
-                    else "pass samples=[...]"
-                )
+            is_gradient = kernel.type != self.op.type
+            if is_gradient and self.not_derived:
+                warnings.warn(f"the gradient is not checked: {self.not_derived}", stacklevel=3)
+                self.report.skipped[kernel] = self.not_derived
+            elif (kernel.type, self.dtype) in ran:
+                self.report.ran.append(kernel)
+            elif is_gradient and self.op.derived:
+                self.report.skipped[kernel] = "no sample has a float input and a float output"
+            else:
+                why = "no grad maker appends it" if ran and is_gradient else "pass samples=[...]"
                 raise AssertionError(f"no sample runs the kernel {kernel[:3]}; {why}")
-            self.report.ran.append(kernel)
 
     def best(self, trial: Trial, variant: Variant) -> tuple[Trial, Case] | str:
         """The first guess that runs, or else one on which a kernel fails, or else why there is none."""
@@ -136,7 +141,10 @@ class KernelCheck:
         if trial.wrt:
             with self.blaming(self.op.grad.type, title, case, variant):
                 precise = all(k in wanted and np.asarray(wanted[k]).dtype == float for k in trial.targets)
-                self.check_gradients(trial, case, outputs, precise, variant)
+                try:
+                    self.check_gradients(trial, case, outputs, precise, variant)
+                except NotDerivedError as error:
+                    self.not_derived = str(error)
         return all(np.isfinite(output.data).all() for output in outputs.values())
 
     def results(

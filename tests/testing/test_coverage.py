@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from support import ragged
+from support import ragged, throwaway_op
 
 import miniflow as mf
 from miniflow import jit
@@ -123,3 +123,21 @@ def test_rounding_that_a_long_sequence_blows_up_is_no_fault(planted):
         chaos(ctx.input("X"), ctx.constant([3.875], ctx.input("X").dtype), ctx.output("Out"))
 
     assert "with long sequences" in check_op(planted, [X], device="cpu").tried
+
+
+@jit.per_row
+def halves(x: In, out: Out):
+    for j in range(len(x)):
+        value = x[j]
+        while abs(value) > 1.1:
+            value /= 2
+        out[j] = value
+
+
+@pytest.mark.parametrize(("dtype", "reason"), [("float32", "`while` loop"), ("int64", "a float output")])
+def test_a_gradient_that_cannot_be_derived_is_skipped(dtype, reason, recwarn):
+    with throwaway_op(halves, lambda x: x.like(dtype=dtype)) as op:
+        report = check_op(op, [X], device="cpu", dtype="float32", stretch=False)
+    assert [kernel.type for kernel in report.ran] == ["throwaway"]
+    assert reason in report.skipped["throwaway_grad", "cpu", "float32", "plain", False]
+    assert len(recwarn) == (dtype == "float32")
