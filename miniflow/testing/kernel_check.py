@@ -138,7 +138,7 @@ class KernelCheck:
             if not wanted and trial.exact:
                 for slot, value in trial.exact.values(case.cast(self.op, "float64")).items():
                     check_value(slot, outputs[slot], value, "the CPU's float64 kernel", slack=slack[slot])
-        if trial.wrt:
+        if trial.wrt and not self.not_derived:
             with self.blaming(self.op.grad.type, title, case, variant):
                 precise = all(k in wanted and np.asarray(wanted[k]).dtype == float for k in trial.targets)
                 try:
