@@ -1,4 +1,4 @@
-"""A plan: a compiled graph with a frame and memory, as a few calls that a run makes in turn."""
+"""A plan: a compiled graph with a frame and memory, as calls that a run makes in turn."""
 
 import weakref
 from collections import defaultdict
@@ -47,15 +47,15 @@ class Plan:
         fed = {storage.source for storage in lifetimes if storage.kind == "feed"} | graph.sizes.feeds
         self.feeds = [Feed(v, graph.tensors[v].storage, frame) for v in program.feeds if v in fed]
         self.feed_names = {variable.name for variable in program.feeds}
+        self._needed_names = {feed.name for feed in self.feeds}
         self.state = [storage for storage in lifetimes if storage.kind == "state"]
         self.commits = any(map(commits, graph.nodes))
-        self._needed_names = {feed.name for feed in self.feeds}
-        fetches = [Fetch(frame, result) for result in graph.results]
         self._borrowed = dict.fromkeys([f.storage for f in self.feeds] + [r.storage for r in graph.results])
         self._stale = frame.slot(graph.recorder.stale) if any(s.kind == "kept" for s in lifetimes) else 0  # type: ignore[arg-type]
         self.scope: tuple[Scope, int] | None = None  # with its version, when the state was last looked up
         self.changes = -1  # of the scope, when what is kept was last computed
         self.watch: object = None  # the executor's weak reference to the program
+        fetches = [Fetch(frame, result) for result in graph.results]
         self.calls: list[Callable[[], object]] = [*self.feeds, *early, *self._calls(actions), *fetches]
         self._runs = 0  # up to 2. The second joins the calls, which a single run would not repay.
         weakref.finalize(self, _release, frame).atexit = False
@@ -161,6 +161,8 @@ class Plan:
             self._warm_up()
         self.workspace.in_use = True
         try:
+            frame.fed.clear()  # Ctrl-C may have cut short the end of the last run
+            frame.fetched.clear()
             frame.fed.update(feed)
             if frame.fed.keys() != self._needed_names:
                 self._check_names(frame.fed)

@@ -5,6 +5,7 @@ import pickle
 import sys
 import tracemalloc
 import weakref
+from itertools import count, takewhile
 
 import numpy as np
 import pytest
@@ -137,6 +138,35 @@ def test_a_usual_run_calls_no_more_python_than_the_executors_own():
     finally:
         sys.setprofile(None)
     assert [name.rpartition("/")[2] for name in called if name != __file__] == ["executor.py", "plan.py"]
+
+
+@pytest.mark.parametrize("feed", [GOOD, GOOD | ACCEPTED["float64"]], ids=["usual", "converted"])
+def test_an_interrupt_after_any_call_leaves_nothing_behind(feed):
+    run = warm()
+    expected = outcome(run, GOOD), outcome(run, {"x": GOOD["x"]})
+
+    def is_interrupted(calls):
+        def count_down(frame, event, _):
+            nonlocal calls
+            if (
+                event == "c_return"
+                and frame.f_code.co_filename.endswith("plan.py")
+                and (calls := calls - 1) < 0
+            ):
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(count_down)
+            run(feed)
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.setprofile(None)
+
+    for calls in takewhile(is_interrupted, count()):
+        assert outcome(run, {"x": GOOD["x"]}) == expected[1]
+        assert is_interrupted(calls) and outcome(run, GOOD) == expected[0]
+    assert calls > 3
 
 
 def test_a_run_keeps_no_feed_or_result():

@@ -6,7 +6,7 @@ A routine that meets a `raise`, or any other failure, only reports it. Python th
 import ast
 import inspect
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 from miniflow.backends.cpu.intrinsics import FRAME
@@ -33,7 +33,7 @@ def is_own(function: object) -> bool:
 
 
 class _SizeTranslator(Translator):
-    """The kernel language, with `raise`, `yield`, and calls to miniflow's plain functions."""
+    """The kernel language, with `raise`, `yield`, `in`, and calls to miniflow's plain functions."""
 
     def run(self, arguments: Sequence[Any]) -> Any:
         if not inspect.isgeneratorfunction(self.function.function):
@@ -62,6 +62,12 @@ class _SizeTranslator(Translator):
 
     def end_sequence(self) -> None:
         self.b.store(Region(_MADE, ZERO, None, ZERO), self.yielded, self.total)
+
+    def binary(self, op: ast.AST, left: Any, right: Any) -> Any:
+        if not (isinstance(op, ast.In | ast.NotIn) and isinstance(left, Expr)):
+            return super().binary(op, left, right)
+        found = reduce(partial(apply, "or"), (apply("eq", left, self.number(item)) for item in right))
+        return found if isinstance(op, ast.In) else apply("not", found)
 
     def name(self, name: str) -> Any:
         found = super().name(name)
