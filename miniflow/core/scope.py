@@ -46,7 +46,7 @@ class Scope(MutableMapping[str, LoDTensor]):
     def __init__(self) -> None:
         self.lock = threading.RLock()  # held for the whole of a run
         self.version = 0  # counts replaced arrays, so that plans know when to look them up again
-        self.changes = 0  # counts assignments, and the runs that wrote state
+        self.changes = 0  # counts those, and the runs that wrote state
         self._arrays: dict[str, Array] = {}
         self._bound: dict[str, Device] = {}  # where runs use a value; that settles its shape and dtype
         self._unnamed = UnnamedLayers()
@@ -63,11 +63,24 @@ class Scope(MutableMapping[str, LoDTensor]):
             name = self._name(key)
             old = self._settled(name) if name in self._bound else None
             array = dense_array(name, value, getattr(old, "dtype", None), getattr(old, "shape", None))
-            self._arrays[name] = CPU.copy(array) if isinstance(array, np.ndarray) else array.copy()
+            self.adopt(name, CPU.copy(array) if isinstance(array, np.ndarray) else array.copy())
             if isinstance(key, Parameter):
                 key.stored = True
-            self.version += 1
-            self.changes += 1
+
+    def update(self, *others: Any, **values: Any) -> None:
+        """Assign several values, so that a run sees all of them or none."""
+        with self.lock:
+            super().update(*others, **values)
+
+    def adopt(self, name: str, array: Array) -> None:
+        """Hold the array itself, unchecked, for a caller that has just made it."""
+        with self.lock:
+            self._arrays[name] = array
+            self._replaced()
+
+    def _replaced(self) -> None:
+        self.version += 1
+        self.changes += 1
 
     def __delitem__(self, key: str | Variable) -> None:
         with self.lock:
@@ -76,8 +89,7 @@ class Scope(MutableMapping[str, LoDTensor]):
             self._bound.pop(name, None)
             self._owners.pop(name, None)
             self._unnamed.forget(name)
-            self.version += 1
-            self.changes += 1
+            self._replaced()
 
     def __contains__(self, key: object) -> bool:
         with self.lock:
@@ -147,7 +159,7 @@ class Scope(MutableMapping[str, LoDTensor]):
         array, old = self._value(parameter, initialise), self._arrays.get(name)
         if array is not old or not device.holds(array):
             self._arrays[name] = array if old is None and device.holds(array) else device.copy(array)
-            self.version += 1
+            self._replaced()
         self._bound[name] = device
         return self._arrays[name]
 
@@ -189,7 +201,8 @@ class Scope(MutableMapping[str, LoDTensor]):
                 self._arrays.pop(name, None)
                 self._bound.pop(name, None)
         self._arrays.update(arrays)
-        self.version += len(moves)
+        if moves:
+            self._replaced()
 
     def _settled(self, name: str) -> Array:
         """A value, once no run is still writing it."""

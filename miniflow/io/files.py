@@ -9,16 +9,18 @@ from typing import Any
 
 import numpy as np
 import pydantic
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from miniflow.core.device import CPU
 from miniflow.core.errors import InvalidError, MiniflowError, WrongTypeError
 from miniflow.core.program import Program, flatten
 from miniflow.core.scope import Ownership, Scope
+from miniflow.core.values import dense_array
 from miniflow.core.variable import Parameter
-from miniflow.io.disk import FileError, file_error, replacing
+from miniflow.io.disk import file_error, replacing
 from miniflow.io.records import VERSION, FileRecord, Versioned, check_copy, describe, rebuild
+from miniflow.io.tensors import TensorFile
 
 KEY = "miniflow"  # of the JSON in the file's metadata
 
@@ -103,11 +105,8 @@ def load(path: str | os.PathLike[str]) -> tuple[Program, Scope]:
     """Read what `save` wrote. No code from the file runs, so import your own ops first."""
     source = _path(path)
     try:
-        if source.exists() and not source.is_file():
-            raise FileError("it is not a regular file")
-        source.open("rb").close()  # safetensors reports every failure to open as a missing file
-        with safe_open(source, framework="np") as file:
-            text = (file.metadata() or {}).get(KEY)
+        with TensorFile(source) as file:
+            text = file.metadata.get(KEY)
             if text is None:
                 raise InvalidError("it is a safetensors file, but not miniflow's: it holds no program")
             record, program = _parsed(text)
@@ -120,9 +119,6 @@ def load(path: str | os.PathLike[str]) -> tuple[Program, Scope]:
             return program, scope
     except MiniflowError as error:
         raise type(error)(f"cannot load {source}: {error}") from error.__cause__
-    except SafetensorError as error:
-        message = f"cannot load {source}: it is truncated, damaged or not a safetensors file ({error})"
-        raise InvalidError(message) from None
     except OSError as error:
         raise file_error(f"cannot load {source}", error) from error
 
@@ -148,16 +144,13 @@ def _parsed(text: str) -> tuple[FileRecord, Program]:
         raise InvalidError(f"its program is damaged: {error!r}") from error
 
 
-def _scope(file: Any, record: FileRecord, program: Program) -> Scope:
+def _scope(file: TensorFile, record: FileRecord, program: Program) -> Scope:
     scope = Scope()
-    for name in file.keys():  # noqa: SIM118 (it is no dict)
-        try:
-            array = file.get_tensor(name)
-        except (TypeError, ValueError, AttributeError) as error:
-            raise InvalidError(f"tensor {name!r} has a dtype or shape that NumPy lacks: {error}") from None
+    for name in sorted(file.entries):
+        array = file.read(name)
         if name in record.checksums and zlib.crc32(array.data) != record.checksums[name]:
             raise InvalidError(f"tensor {name!r} is damaged or was edited: its checksum does not match")
-        scope[name] = array
+        scope.adopt(name, dense_array(name, array))
     for name in [*record.checksums, *(p.name for p in program.parameters)]:
         if name not in scope:
             raise InvalidError(f"it is damaged: tensor {name!r} is missing")
