@@ -64,8 +64,8 @@ def sum_alignments(
 ) -> tuple[float, float]:
     """The log-probability of `count` labels, and the share of it that ends in a label, not a blank.
 
-    In frame t, `from_label[t, i]` of blank i came from the label before it, and `entered[t, i]` of label i
-    came from another state.
+    In frame t, `from_label[t, i]` is the share of blank i that came from the label before it, and
+    `entered[t, i]` the share of label i that came from another state.
     """
     size = len(ids)
     at_blank, entering = local(2, size), local(2, size)
@@ -147,7 +147,7 @@ def subtract_posteriors(
         for i in lanes(size):
             at_blank[i] = 1.0 - ends_in_label if i == count else 0.0
             at_label[i] = ends_in_label if i == count - 1 else 0.0
-        to_label[size] = 0.0
+        to_label[size] = 0.0  # entry i goes back to label i - 1
         for t in range(frames - 1, -1, -1):
             blanks, others = 0.0, 0.0
             for i in lanes(size):

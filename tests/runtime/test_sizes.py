@@ -1,6 +1,6 @@
 """Computed sizes are bound natively, and the LoDs that they give belong to the caller."""
 
-from itertools import chain
+from itertools import chain, groupby
 
 import numpy as np
 import pytest
@@ -34,6 +34,10 @@ CASES = {
     "matmul": (
         lambda x: L.sequence_pool(L.sequence_matmul(*[L.cast(x, "float32")] * 2), "last"),
         lambda b: [[n * s[-1] for n in s] for s in b],
+    ),
+    "greedy decoding": (
+        lambda x: L.ctc_greedy_decoder(L.cast(L.concat([x < 3, x >= 3], 1), "float32")).reshape(-1, 1),
+        lambda b: [[1 for high, _ in groupby(n >= 3 for n in s) if high] for s in b],
     ),
     "topk": (lambda x: L.sequence_topk(x, 3)[0], lambda b: [sorted(s)[::-1][:3] for s in b]),
     "slice": (
