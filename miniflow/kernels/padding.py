@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import numpy as np
-
 from miniflow import jit
 from miniflow.core.dims import ONE, product
 from miniflow.core.dtypes import DTYPES, INTS
-from miniflow.core.lod import Offsets
+from miniflow.core.lod import equal_lengths
 from miniflow.jit import In, Out, SeqIn, Sum, lanes, position
 from miniflow.jit.tensor import WIDE
 from miniflow.kernels.concat import advance
@@ -15,13 +13,9 @@ from miniflow.kernels.sequence_edit import shift
 from miniflow.ops import padding as ops
 
 
-def _even_offsets(sequences: int, steps: int) -> Offsets:
-    return np.arange(sequences + 1) * steps
-
-
 def _as_sequences(padded: Any) -> Any:
     sequences, steps, *row = padded.dims
-    return padded.reshape(sequences.derive(_even_offsets, sequences, steps, parent=sequences), product(row))
+    return padded.reshape(sequences.derive(equal_lengths, sequences, steps, parent=sequences), product(row))
 
 
 @jit.kernel(ops.sequence_pad, DTYPES)

@@ -2,7 +2,7 @@
 
 from miniflow import jit
 from miniflow.core.dtypes import DTYPES
-from miniflow.core.lod import Offsets, lengths_of, offsets_of
+from miniflow.core.lod import Lengths, Offsets, length_at
 from miniflow.jit import In, Out, SeqIn, Siblings, View, lanes, length, position
 from miniflow.kernels.concat import put
 from miniflow.kernels.sequence import pool_sum
@@ -54,8 +54,9 @@ def cycle_sequence_grad(d_out: In, d_x: Out) -> None:
     sum_copies(d_out, 0, d_x)
 
 
-def _all_copies(offsets: Offsets, copies: Offsets) -> Offsets:
-    return offsets_of(lengths_of(offsets) * lengths_of(copies))
+def _all_copies(offsets: Offsets, copies: Offsets) -> Lengths:
+    for i in range(len(offsets) - 1):
+        yield length_at(offsets, i) * length_at(copies, i)
 
 
 def _by_original(ctx: jit.Context, x: jit.Tensor, out: jit.Tensor) -> jit.Tensor:

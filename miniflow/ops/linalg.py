@@ -1,7 +1,5 @@
 """Products of matrices and vectors."""
 
-import numpy as np
-
 from miniflow.core.dims import Dim, agree, check
 from miniflow.core.errors import InvalidError
 from miniflow.core.grad import GradContext, Grads
@@ -49,7 +47,10 @@ def _check_rows(x_rows: int, y_rows: int) -> None:
 
 
 def _check_lods(x_offsets: Offsets, y_offsets: Offsets) -> None:
-    if y_offsets[-1] != 1 and not np.array_equal(x_offsets, y_offsets):
+    differences = abs(len(x_offsets) - len(y_offsets))
+    for i in range(min(len(x_offsets), len(y_offsets))):
+        differences += x_offsets[i] != y_offsets[i]
+    if differences and y_offsets[len(y_offsets) - 1] != 1:
         raise InvalidError(
             f"LoDs must agree, but X has offsets {show(x_offsets)} and Y has {show(y_offsets)}"
         )

@@ -447,5 +447,5 @@ def test_a_saved_program_trains_in_a_new_process(tmp_path):
         + "with mf.Program() as p: mf.optimizer.SGD(0.25).minimize(cube(mf.parameter('w', [], init=2.0)))\n"
         "e = mf.Executor(); e.run(p, {}, []); mf.save('f', p, e.scope)"
     )
-    resume = "p, scope = mf.load('f'); mf.Executor().run(p, {}, [], scope=scope); print(scope['w'])"
+    resume = "p, scope = mf.load('f'); mf.Executor(scope=scope).run(p, {}, []); print(scope['w'])"
     assert float(run_python(start + resume)) == -1.75

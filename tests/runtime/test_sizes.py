@@ -62,7 +62,6 @@ CASES = {
         lambda b: [[1] * (len(s) - 1) for s in b],
     ),
 }
-NATIVE = [name for name in CASES if name not in ("expand", "unpad", "mask")]
 
 
 def built(function):
@@ -74,7 +73,7 @@ def fed(batch):
     return {"x": mf.LoDTensor.from_lengths(np.reshape(joined(batch), (-1, 1)), [[*map(len, batch)]])}
 
 
-@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("name", CASES)
 def test_a_step_with_new_lengths_is_one_native_call(name):
     function, expected = CASES[name]
     program, mean = built(lambda x: L.mean(L.sequence_pool(L.cast(function(x), "float32"), "first")))
