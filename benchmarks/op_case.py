@@ -34,7 +34,7 @@ def op_case(
     With nothing in `wrt`, the case is the forward pass alone and needs no cotangent.
     """
     forms: dict[Side, dict[str, Form]] = {
-        side: {"op": partial(_miniflow, miniflow, wrt, options)}
+        side: {"op": partial(in_miniflow, miniflow, wrt, options)}
         for side, options in {MINIFLOW: {}, **(variants or {})}.items()
     }
     for side, build, functions in (
@@ -57,7 +57,7 @@ def _fed(function: Function, wrt: Sequence[str]) -> list[str]:
     return ["cotangent", *_needs(function)] if wrt else _needs(function)
 
 
-def _miniflow(function: Function, wrt: Sequence[str], options: Inputs, inputs: Inputs, device: str) -> Step:
+def in_miniflow(function: Function, wrt: Sequence[str], options: Inputs, inputs: Inputs, device: str) -> Step:
     import miniflow as mf
 
     def declare(name: str) -> mf.Variable:

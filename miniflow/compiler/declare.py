@@ -138,7 +138,9 @@ class _Declaration:
         start = len(self.recorder.nodes)
         kernel(Context(operation, inputs, outputs, self.is_test, self.recorder))
         if operation in self.differentiated:
-            self.forwards[operation] = Forward(inputs, outputs, self.recorder.nodes[start:])
+            self.forwards[operation] = Forward(
+                inputs, outputs, self.recorder.nodes[start:], operation.inference.agreements
+            )
 
     def differentiate(self, kernel: Derived, operation: Operation, inputs: Slots, outputs: Slots) -> None:
         forward = operation.forward

@@ -9,14 +9,16 @@ from typing import Any
 from miniflow.compiler.launches import Recorder, _sums_many, _with_dims
 from miniflow.compiler.nodes import Call, Copy, Launch, Node, Operand
 from miniflow.compiler.scratch import terms_of
-from miniflow.core.dims import ONE, product
+from miniflow.core.dims import ONE, Dim, product
 from miniflow.core.dtypes import FLOATS
 from miniflow.core.variable import grad_var_name
 from miniflow.jit.derive import Gradient, Request, Source, refusal
+from miniflow.jit.derive.pruning import closure
 from miniflow.jit.function import per_element, per_row
-from miniflow.jit.language import In, Out, Scatter, SeqOut, Shared, SharedOut, Sum, lanes
+from miniflow.jit.language import In, Out, Scatter, SeqOut, Shared, SharedOut, Sum, lanes, length
 from miniflow.jit.standard import ROW_BITS, ROW_MASK, copy
 from miniflow.jit.tensor import Storage, Tensor
+from miniflow.jit.tree import Expr
 from miniflow.jit.views import Window
 
 Slots = dict[str, list[Tensor]]
@@ -30,6 +32,7 @@ class Forward:
     inputs: Slots
     outputs: Slots
     nodes: list[Node]
+    agreements: list[tuple[Dim, Dim]]
 
 
 @per_element
@@ -117,6 +120,7 @@ class _Reversal:
             frozenset(wanted),
             frozenset(i for i, o in operands.items() if o.role.writes and o.storage in self.incoming),
             frozenset(i for i, o in operands.items() if launch.shape and o.role is Out and all(o.axes)),
+            self.equal_lengths(),
             saves=fixed and launch.kind != "block" and not launch.shape,
         )
         # Small bodies fuse again, but each can also be dropped, or computed again where it is needed.
@@ -125,6 +129,21 @@ class _Reversal:
             self.launch_gradient(backward.derive(part))
         if self.replacement != [launch]:
             backward.rewritten[launch] = self.replacement
+
+    def equal_lengths(self) -> tuple[tuple[Expr, Expr], ...]:
+        """Knowing these, a loop over one view is seen to cover another."""
+        launch, agreed = self.launch, self.backward.forward.agreements
+        sizes: dict[Expr, Dim] = {launch.body.item[length]: launch.rows} if launch.kind == "sequence" else {}
+        for window, operand in zip(launch.body.parameters, launch.arguments, strict=True):
+            if isinstance(window, Window) and isinstance(operand, Operand):
+                rows = operand.tensor.rows
+                if window.rows and operand.role.part == "own":
+                    sizes[window.rows] = rows if rows.ragged and launch.kind == "sequence" else launch.rows
+        pairs = [pair for a, b in agreed if a.ragged and b.ragged for pair in ((a, b), (b, a))]
+        return tuple(
+            (var, next(first for first in sizes if sizes[first] in closure([dim], pairs)))
+            for var, dim in sizes.items()
+        )
 
     def keeps_contents(self, operand: Operand) -> bool:
         """Whether what a tensor held before the launch can matter. Some of an `Out` may be left as it is."""

@@ -31,7 +31,7 @@ from miniflow.jit.tree import INT, Buffer, Expr, apply, cast, is_float, select
 class Form:
     """Converts a body. Integers and booleans stay nested, and equal ones are the same object."""
 
-    def __init__(self, body: Body, b: Builder) -> None:
+    def __init__(self, body: Body, b: Builder, equal: Iterable[tuple[Expr, Expr]]) -> None:
         self.body, self.b = body, b
         self.block = copied(body.block, lambda _, copy: [copy])  # it gains what `_follow_winner` adds
         self.before: dict[int, tree.Block] = defaultdict(
@@ -42,14 +42,14 @@ class Form:
         self.accesses: list[Access] = []  # in program order
         self.steps: Steps = []
         self._path: Path = ()
-        self._values: dict[Expr, Expr] = {}  # of the tree's variables
+        self._values = dict(equal)  # of the tree's variables
         self._known: dict[Any, Expr] = {}  # what is at hand here: by expression, or by (buffer, index)
         self._interned: dict[object, Expr] = {}
         self._escaping = tree.escaping(self.block)
         self._assigned = set(_assigned_in(self.block))
         self._sums = {p.buffer for p in body.parameters if hasattr(p, "role") and p.role.sums}  # type: ignore[union-attr]
         self._convert(self.block)
-        self.results = [self._value(r) if isinstance(r, Expr) else None for r in body.results]
+        self.results = [self.value(r) if isinstance(r, Expr) else None for r in body.results]
 
     def sources(self, expr: Expr) -> set[Expr]:
         """The variables that an expression depends on, other than through a definition."""
@@ -73,10 +73,10 @@ class Form:
         self.homes[var] = self._path
         return var
 
-    def _value(self, expr: Expr) -> Expr:
+    def value(self, expr: Expr) -> Expr:
         if expr.op == "var":  # the body has checked that it uses no variable before it is assigned
             return self._values.get(expr) or (cast(0, expr.dtype) if expr in self._assigned else expr)
-        return self._operation(expr.op, expr.dtype, *map(self._value, expr.args), value=expr.value)
+        return self._operation(expr.op, expr.dtype, *map(self.value, expr.args), value=expr.value)
 
     def _operation(self, op: str, dtype: str, *args: Expr, value: Any = None) -> Expr:
         if op == "div" and args[0].constant == 1 and (exponent := self._one_plus_exp(args[1])):
@@ -105,15 +105,15 @@ class Form:
         for statement in block:
             match statement:
                 case tree.Assign(var, value):
-                    self._values[var] = self._let(self._value(value))
+                    self._values[var] = self._let(self.value(value))
                 case tree.Reduce(var, op, value):
-                    before, term = self._values[var], self._value(value)
+                    before, term = self._values[var], self.value(value)
                     is_first = before.constant == tree.identity(op, var.dtype).value
                     self._values[var] = term if is_first else self._operation(op, var.dtype, before, term)
                 case tree.Load(var, buffer, index):
-                    self._values[var] = self._read(statement, buffer, self._value(index))
+                    self._values[var] = self._read(statement, buffer, self.value(index))
                 case tree.Store(buffer, index, value):
-                    self._write(statement, buffer, self._value(index), self._value(value))
+                    self._write(statement, buffer, self.value(index), self.value(value))
                 case tree.Dot():
                     self._product(statement)
                 case tree.If():
@@ -148,9 +148,9 @@ class Form:
         self._known = {k: v for k, v in self._known.items() if isinstance(k, Expr) or k[0] not in changed}
 
     def _product(self, dot: tree.Dot) -> None:
-        rows, columns, depth, adds = map(self._value, (dot.rows, dot.columns, dot.depth, dot.adds))
+        rows, columns, depth, adds = map(self.value, (dot.rows, dot.columns, dot.depth, dot.adds))
         a, b, out = (
-            replace(tile, index=self._value(tile.index), stride=self._value(tile.stride))
+            replace(tile, index=self.value(tile.index), stride=self.value(tile.stride))
             for tile in (dot.a, dot.b, dot.out)
         )
 
@@ -186,7 +186,7 @@ class Form:
         return [var for var in inside if var in self._values or var in self._escaping]
 
     def _branch(self, statement: tree.If) -> None:
-        branch = Branch(self._let(self._value(statement.condition)), ([], []))
+        branch = Branch(self._let(self.value(statement.condition)), ([], []))
         then = self._region((branch, 0), branch.arms[0], lambda: self._convert(statement.then))
         otherwise = self._region((branch, 1), branch.arms[1], lambda: self._convert(statement.otherwise))
         pure = all(isinstance(step, tree.Assign) for arm in branch.arms for step in arm)
@@ -205,12 +205,12 @@ class Form:
     def _loop(self, origin: tree.For | tree.Lanes | tree.While) -> None:
         start, stop = (tree.ZERO,) * 2
         if not isinstance(origin, tree.While):
-            start, stop = self._value(origin.start), self._value(origin.stop)
+            start, stop = self.value(origin.start), self.value(origin.stop)
         loop = Loop(origin, self._path, self.b.var(INT), start, stop, getattr(origin, "step", 1))
         reductions = origin.reductions if isinstance(origin, tree.Lanes) else {}
         shared = getattr(self._lanes and self._lanes.origin, "reductions", ())
         variables = [*reductions] if loop.lanes else self._outliving(origin)
-        carries = {var: self._carry(loop, var, self._value(var), var in shared) for var in variables}
+        carries = {var: self._carry(loop, var, self.value(var), var in shared) for var in variables}
         for var, op in reductions.items():
             carries[var].reduction, carries[var].current = op, tree.identity(op, var.dtype)
         self.homes[loop.var] = (*self._path, loop)

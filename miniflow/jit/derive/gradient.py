@@ -31,6 +31,7 @@ class Request:
     varied: frozenset[int]  # the arguments whose gradients are wanted
     arrived: frozenset[int]  # those that have an incoming gradient
     intact: frozenset[int] = frozenset()  # the results that reach a tensor as they are, not summed
+    equal: tuple[tuple[Expr, Expr], ...] = ()  # lengths of views, each with one that has the same value
     saves: bool = False  # whether the forward body may be changed, to save values
 
 
@@ -63,7 +64,7 @@ class _Derivation:
         real = next(filter(tree.is_float, lanes + floats), "float64")
         mark = f"_{len(self.body.parameters)}_"  # a body that already saves values has more parameters
         self.b = Names(real, in_lanes=self.body.in_lanes, where=self.body.where, mark=mark)
-        self.form, self.interface = Form(self.body, self.b), Interface(self.body, self.b)
+        self.form, self.interface = Form(self.body, self.b, request.equal), Interface(self.body, self.b)
         self.tapes = Tapes(self.form, self.interface, request.kind, request.saves)
         self.arguments: list[Any] = [
             getattr(p, "buffer", p) for p in self.body.parameters

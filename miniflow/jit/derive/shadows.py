@@ -93,7 +93,7 @@ class Shadows:
             last = reads[split:]
             if any(not isinstance(region, Loop) or self.decided_by(region) for region in last[0].path):
                 break
-            if tiled([footprints[read] for read in last]) == (NONE, Polynomial.of(size)):
+            if tiled([footprints[read] for read in last]) == (NONE, Polynomial.of(self.form.value(size))):
                 return last if all(follows(read, last) for read in reads[:split]) else []
         return []
 
@@ -101,8 +101,12 @@ class Shadows:
         """The maximum or minimum through which alone a gradient enters a loop, so reaching one iteration."""
         carries = [carry for carry in loop.carries if carry.next in self.active]
         writes = (a for a in self.form.accesses if isinstance(a, Write) and a.buffer in self.active)
-        if len(carries) != 1 or any(loop in write.path for write in writes) or carries[0].result.varying:
+        if len(carries) != 1 or any(loop in write.path for write in writes):
             return None
+        if carries[0].result.varying:  # each lane goes to an iteration of its own
+            steps = [step for step in loop.body if not isinstance(step, tree.Assign)]
+            if not all(isinstance(s, Read) and s.index.varying and s not in self.deferred for s in steps):
+                return None
         return carries[0] if carries[0].contest or carries[0].reduction in ("max", "min") else None
 
     def _avoid_collisions(self, loop: Loop) -> None:

@@ -149,6 +149,8 @@ def rebuilt(expr: Expr, leaf: Callable[[Expr], Expr], in_lanes: bool = True) -> 
         return leaf(expr) if expr.op == "var" else expr
     args = [rebuilt(arg, leaf, in_lanes) for arg in expr.args]
     match expr.op:
+        case "ramp" if args[0].varying:
+            return args[0] + tree.ramp(tree.ZERO)
         case "ramp":
             return tree.ramp(args[0]) if in_lanes else args[0]
         case "cast":
