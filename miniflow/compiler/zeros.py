@@ -2,18 +2,18 @@
 
 from miniflow.compiler.nodes import Launch, Operand
 from miniflow.jit import tree
-from miniflow.jit.tree import Buffer, Expr
+from miniflow.jit.tree import Expr
 
 
 def mark_often_zero(launch: Launch) -> None:
     """Zeros start where a body chooses between zero and something else, and they survive multiplication."""
     body = launch.body
-    operands = {
+    operands: dict[object, Operand] = {
         getattr(parameter, "buffer", parameter): given
         for parameter, given in zip(body.parameters, launch.arguments, strict=True)
         if isinstance(given, Operand)
     }
-    found: set[Expr | Buffer | None] = {key for key, given in operands.items() if given.storage.often_zero}
+    found = {key for key, given in operands.items() if given.storage.often_zero}
 
     def often_zero(value: Expr) -> bool:
         if value.op in ("select", "max"):

@@ -149,6 +149,8 @@ class Values:
             return (b.fcmp_unordered if op == "ne" else b.fcmp_ordered)(_SYMBOLS[op], *args)
         if op in ("add", "sub", "mul", "div"):
             return getattr(b, f"f{op}")(*args, flags=["contract"])
+        if op == "fmod":
+            return b.frem(*args)
         if op == "neg":
             return b.fneg(x)
         if op in ("min", "max"):
