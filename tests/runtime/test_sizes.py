@@ -76,17 +76,16 @@ def fed(batch):
 @pytest.mark.parametrize("name", CASES)
 def test_a_step_with_new_lengths_is_one_native_call(name):
     function, expected = CASES[name]
-    program, mean = built(lambda x: L.mean(L.sequence_pool(L.cast(function(x), "float32"), "first")))
+    program, out = built(function)
     executor = mf.Executor()
     for batch in BATCHES:
-        executor.run(program, fed(batch), [mean])
+        executor.run(program, fed(batch), [out])
     (plan,) = executor._plans.values()
-    pauses = []
-    plan.frame.handlers[:] = [lambda *_, code=code: pauses.append(code) for code in plan.frame.handlers]
+    plan.frame.handlers[:] = [lambda *_: pytest.fail("stopped for Python")] * len(plan.frame.handlers)
     for batch in BATCHES:
-        (result,) = executor.run(program, fed(batch), [mean])
-        assert (len(plan.calls), pauses) == (1, [])
-        assert float(result) == pytest.approx(np.mean([(*sequence, 0)[0] for sequence in expected(batch)]))
+        (result,) = executor.run(program, fed(batch), [out])
+        assert len(plan.calls) == 1
+        assert [*map(joined, result.tolist())] == expected(batch)
 
 
 @pytest.mark.parametrize("name", CASES)
