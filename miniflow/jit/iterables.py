@@ -69,10 +69,9 @@ def _reversed(translator: VariableTranslator, items: Counted | tuple[Any, ...]) 
     if items.parallel:
         raise CompileError("the iterations of `lanes` have no order to reverse; use `range`")
     sign = 1 if items.step > 0 else -1
-    last = items.stop - sign
-    if items.step != sign:
-        last -= translator.binary(ast.Mod(), last - items.start, items.step)
-    return replace(items, start=last, stop=items.start - sign, step=-items.step)
+    end = items.stop - sign
+    beyond = 0 if items.step == sign else translator.binary(ast.Mod(), end - items.start, items.step)
+    return Counted(end, items.start - sign, -items.step, lambda index: items.at(index - beyond))
 
 
 def _enumerated(

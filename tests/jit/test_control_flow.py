@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import throwaway_op
+from support import throwaway_op, value_and_grads
 
 import miniflow as mf
 from miniflow import jit
@@ -20,12 +20,12 @@ ITERABLES = [
     "{i} in range(len(x))",
     "{i} in reversed(range(n))",
     "{i} in reversed(range(1, n + 3, 3))",
-    "{i} in reversed(range(7, n, -2))",
+    "{i} in reversed(range(7, max(n, 0), -2))",
     "{i} in (2, 0, 5)",
     "{i} in reversed((1, 4))",
     "{i}, {v} in enumerate(x)",
     "{i}, {v} in enumerate(reversed(x[2:6]), n)",
-    "{i}, {v} in enumerate(range(9, n, -3), start=1)",
+    "{i}, {v} in enumerate(range(9, max(n, 1), -3), start=1)",
     "{i}, {v} in enumerate(reversed(range(n)))",
     "{i}, {v} in enumerate((0.5, n))",
 ]
@@ -34,8 +34,8 @@ ITERABLES = [
 class Writer:
     """Writes a function of `x`, `n` and `a`. Every statement leaves its mark on the integer `h`."""
 
-    def __init__(self, rng, head, result, in_lanes):
-        self.rng, self.result, self.in_lanes, self.numbers = rng, result, in_lanes, itertools.count()
+    def __init__(self, rng, head, result, whiles):
+        self.rng, self.result, self.whiles, self.numbers = rng, result, whiles, itertools.count()
         self.lines = [head, "    h, f = 1, 0.0", *self.block(1, ["n", "a"], False, 3), f"    return {result}"]
 
     def condition(self, names):
@@ -76,7 +76,7 @@ class Writer:
             case "if":
                 then, otherwise = (self.block(depth + 1, names, in_loop) for _ in range(2))
                 return [f"{pad}if {self.condition(names)}:", *then, f"{pad}else:", *otherwise]
-            case "while" if not self.in_lanes:
+            case "while" if self.whiles:
                 test = rng.choice(["True", f"x[{i} + {WIDTH - 3}] < 9"])  # past the end, but for the `break`
                 head = [f"{pad}{i} = 0", f"{pad}while {test}:", f"{pad}    {i} += 1"]
                 return [*head, f"{pad}    if {i} > 2: break", *self.block(depth + 1, [*names, i], True)]
@@ -102,23 +102,39 @@ def body(x: In, out: Out, n):
 """
 
 
-def check_generated(seed, folder, device):
-    rng = random.Random(seed)
-    helpers = ("across", "h, f", True), ("along", "h + f", False)
-    text = "".join(
-        "\n".join(["@helper", *Writer(rng, f"def {name}(x, n, a):", *rest).lines, ""])
-        for name, *rest in helpers
-    )
-    (path := folder / f"flow{seed}.py").write_text(text := text + BODY)
+def generated(rng, folder, whiles):
+    """A kernel with new helpers, the same in plain Python, and their source."""
+    helpers = ("def across(x, n, a):", "h, f", False), ("def along(x, n, a):", "h + f", whiles)
+    text = "".join("\n".join(["@helper", *Writer(rng, *helper).lines, ""]) for helper in helpers) + BODY
+    (path := folder / "flow.py").write_text(text)
     exec(compile(text, str(path), "exec"), compiled := vars(jit) | {"__name__": path.stem})
     plain = dict.fromkeys(["helper", "per_row", "In", "Out"], lambda function: function) | {"lanes": range}
     exec(text, plain)
-    x, n = np.random.default_rng(seed).integers(-12, 13, (20, WIDTH)) / 4, rng.randint(0, 5)
-    expected = np.empty_like(x)
-    for row, out in zip(x.tolist(), expected, strict=True):
-        plain["body"](row, out, n)
-    got = run(lambda x, out: compiled["body"](x, out, n), x, device, check_bounds=bool(seed % 2))
-    assert_array_equal(got, expected, f"n = {n}:\n{text}")
+    n = rng.randint(0, 5)
+
+    def in_python(x):
+        result = np.empty_like(x)
+        for row, out in zip(x.tolist(), result, strict=True):
+            plain["body"](row, out, n)
+        return result
+
+    return lambda x, out: compiled["body"](x, out, n), in_python, f"n = {n}:\n{text}"
+
+
+def check_generated(seed, folder, device):
+    kernel, in_python, text = generated(random.Random(seed), folder, True)
+    x = np.random.default_rng(seed).integers(-12, 13, (20, WIDTH)) / 4
+    assert_array_equal(run(kernel, x, device, check_bounds=bool(seed % 2)), in_python(x), text)
+
+
+@pytest.mark.parametrize("seed", range(3 * SCALE))
+def test_generated_gradients(seed, tmp_path):
+    kernel, in_python, text = generated(random.Random(seed), tmp_path, False)
+    x, weights, direction = np.random.default_rng(seed).uniform(-3, 3, (3, 6, WIDTH))
+    with throwaway_op(kernel) as op:
+        _, gradient = value_and_grads(op, x, seed=weights, device="interpreter" if seed % 3 else "cpu")
+    slope = np.sum(weights * (in_python(x + 1e-8 * direction) - in_python(x))) / 1e-8
+    assert np.sum(gradient * direction) == pytest.approx(slope, 1e-4, 1e-3), text
 
 
 def run(declare, x, device="cpu", shape=None, lod=(), **options):

@@ -7,6 +7,7 @@ from support import throwaway_op
 
 import miniflow as mf
 from miniflow import jit
+from miniflow.backends.cuda.device import Gpu
 from miniflow.core.errors import CompileError
 from miniflow.jit import In, Out, Shared, Siblings, lanes, local
 
@@ -117,3 +118,29 @@ def square_of_a_difference(x: In, out: Out):
 def test_a_size_without_a_bound_is_refused(body):
     with pytest.raises(CompileError, match=r"test_scratch.py:\d+.*bound any other size with `min`"):
         run(body, np.ones(sum(LENGTHS)))
+
+
+@jit.per_sequence
+def in_order(x: In, out: Out):
+    order = jit.argsort(x)
+    for t in lanes(x.size):
+        out[t] = x[order[t]] * (t + 1)
+
+
+def test_a_gradient_flows_through_what_a_sort_picks():
+    x = mf.LoDTensor.from_sequences([[0.3, -1.2, 0.7], [0.1]])
+    with throwaway_op(in_order) as op:
+        report = mf.testing.check_op(
+            op, [x], lambda x: x.map(lambda s: np.sort(s) * np.arange(1, len(s) + 1)), dtype="float64"
+        )
+    assert ("throwaway_grad", "cpu", "float64", "plain", False) in report.ran
+
+
+@pytest.mark.cuda_emulated
+def test_a_gpu_has_scratch_in_proportion_to_the_rows(emulated, monkeypatch):
+    sizes, allocate, lengths = [], Gpu.allocate, [2000] + [1] * 300
+    monkeypatch.setattr(Gpu, "allocate", lambda gpu, size: sizes.append(size) or allocate(gpu, size))
+    x = np.ones(sum(lengths), "float32")
+    got = run(lambda x, out: later_totals(x, out, 5), x, "cuda", lengths)
+    assert_array_equal(got, [*range(2000, 0, -1), *[1] * 300])
+    assert 20 * len(x) < max(sizes) < 40 * len(x)
