@@ -1,45 +1,58 @@
 """A stable sort for `jit` bodies. It only compares the values and moves their indices."""
 
+from collections.abc import Callable
+
 from miniflow.jit.function import helper
 from miniflow.jit.language import View, lanes, local
+from miniflow.jit.standard import truncate
 
-RUN = 64  # so few are sorted quickest by comparing all pairs, in lanes
+RUN = 96  # so few are sorted quickest by comparing all pairs, in lanes
+Precedes = Callable[[float, float], bool]  # a helper: whether one value comes strictly before another
 
 
 @helper
 def argsort(x: View, descending: bool = False) -> View:
     """A row of indices that puts the elements of a view in order. Equal ones keep theirs; NaNs come last."""
     order, spare = local(x.size, dtype=int), local(x.size, dtype=int)
+    precedes = _greater if descending else _less
     for first in range(0, x.size, RUN):
-        _sort_run(x, first, min(first + RUN, x.size), order, spare, descending)
+        sort_run(x, first, min(first + RUN, x.size), order, precedes)
     run = RUN
     while run < x.size:
-        _merge_runs(x, order, spare, run, descending)
-        _merge_runs(x, spare, order, 2 * run, descending)
+        _merge_runs(x, order, spare, run, precedes)
+        _merge_runs(x, spare, order, 2 * run, precedes)
         run *= 4
     return order
 
 
 @helper
-def _precedes(a: float, b: float, descending: bool) -> bool:
-    return (a > b if descending else a < b) or (b != b and a == a)
+def _less(a: float, b: float) -> bool:
+    return not (a >= b or a != a)
 
 
 @helper
-def _sort_run(x: View, first: int, stop: int, order: View, places: View, descending: bool) -> None:
+def _greater(a: float, b: float) -> bool:
+    return not (a <= b or a != a)
+
+
+@helper
+def sort_run(x: View, first: int, stop: int, order: View, precedes: Precedes) -> None:
+    """Sort at most RUN indices into their own range of `order`, as far as that reaches."""
+    ranks = local(RUN)  # floats fill a vector as the values do
     for i in lanes(first, stop):
-        value, place = x[i], first
+        value, rank = x[i], 0.0
         for j in range(first, stop):
             other = x[j]
-            ahead, behind = _precedes(other, value, descending), _precedes(value, other, descending)
-            place += ahead or (j < i and not behind)
-        places[i] = place
+            rank += 1.0 if precedes(other, value) or (j < i and not precedes(value, other)) else 0.0
+        ranks[i - first] = rank
     for i in range(first, stop):
-        order[places[i]] = i
+        place = first + truncate(ranks[i - first])
+        if place < order.size:
+            order[place] = i
 
 
 @helper
-def _merge_runs(x: View, source: View, target: View, run: int, descending: bool) -> None:
+def _merge_runs(x: View, source: View, target: View, run: int, precedes: Precedes) -> None:
     """Merge each two neighbouring runs of this length."""
     first = 0
     while first < x.size:
@@ -47,7 +60,7 @@ def _merge_runs(x: View, source: View, target: View, run: int, descending: bool)
         left, right = first, middle
         while left < middle and right < stop:
             a, b = source[left], source[right]
-            takes_right = _precedes(x[b], x[a], descending)
+            takes_right = precedes(x[b], x[a])
             target[left + right - middle] = b if takes_right else a
             left, right = left + (not takes_right), right + takes_right
         rest, done = left if left < middle else right, left + right - middle
