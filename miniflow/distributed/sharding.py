@@ -24,11 +24,19 @@ _REDUCTIONS: dict[str, Join] = {
 PADDED_AXIS = {"sequence_pad": 1, "sequence_mask": -1}  # by default as long as the longest sequence
 
 
+class MixingError(InvalidError):
+    """An operation whose result depends on which examples are in the batch."""
+
+    refusal: tuple[object, str]  # where, and why
+
+
 def refuse(place: object, cause: str = "this mixes the examples of the batch") -> NoReturn:
-    raise InvalidError(
+    error = MixingError(
         f"{cause}, so each rank would see only its own share. Use distributed.all_gather(x) to mean the rows "
         "of all ranks, or distributed.per_rank(x) to mean this rank's alone"
-    ).at(place)
+    )
+    error.refusal = place, cause
+    raise error.at(place)
 
 
 def operations_for(program: Program, targets: list[Variable]) -> list[Operation]:
@@ -42,14 +50,17 @@ def operations_for(program: Program, targets: list[Variable]) -> list[Operation]
 class Sharding:
     """How the values that `targets` need are split among the ranks. Raises for what cannot be joined."""
 
-    def __init__(self, program: Program, targets: list[Variable]) -> None:
+    def __init__(
+        self, program: Program, targets: list[Variable], given: dict[Variable, Splits] | None = None
+    ) -> None:
+        """`given` says how the feeds are split, if their shapes should not decide."""
         self.operations = operations_for(program, targets)
         self.joins: dict[Operation, Join] = {}
         self._per_rank_reductions: dict[Operation, Join] = {}
         self._read = {*targets, *(v for op in self.operations if not op.forward for v in flatten(op.inputs))}
         reached = program.needed([*targets, *(v for op in self.operations for v in flatten(op.outputs))])[1]
         # Only the values that differ between ranks are keys.
-        self.splits: dict[Variable, Splits] = _fed_splits([v for v in program.feeds if v in reached])
+        self.splits: dict[Variable, Splits] = given or _fed_splits([v for v in program.feeds if v in reached])
         for operation in self.operations:
             self._follow(operation)
         self._join_final_reductions()
