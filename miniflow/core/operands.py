@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 Operand: TypeAlias = Union["Variable", float, np.generic, np.ndarray]
 
 DEFAULT_DTYPES = {"b": "bool", "i": "int64", "u": "int64", "f": "float32"}  # by NumPy's kind
+SIMPLE_EXPONENTS = {*range(-16, 17), 0.5, -0.5}  # with more products, their rounding would add up
 
 
 def is_variable(value: object) -> TypeGuard[Variable]:
@@ -106,7 +107,7 @@ def binary(op: str, x: object, y: object, fractions: bool = False) -> Variable:
 
 
 def power(x: object, y: object) -> Variable:
-    """`x ** y`. An exponent that is a number is compiled in, so that `x ** 2` is one product."""
-    if is_variable(x) and x.dtype in FLOATS and isinstance(y, Real):
+    """`x ** y`. A simple exponent is compiled in, so that `x ** 2` is one product."""
+    if is_variable(x) and x.dtype in FLOATS and isinstance(y, Real) and float(y) in SIMPLE_EXPONENTS:
         return apply("pow", {"X": x}, exponent=float(y))
     return binary("elementwise_pow", x, y)

@@ -11,7 +11,7 @@ from miniflow.kernels.basic import view
 from miniflow.kernels.maxima import exceeds
 from miniflow.ops import arithmetic as ops
 
-MAX_PRODUCTS = 16  # the greatest exponent that is multiplied out; the rounding error grows with it
+MAX_QUOTIENT = 2.0**27  # below it, float64 has the digits for an exact remainder of float32s
 
 
 def register_elementwise(op: Op, body: Function, dtypes: Sequence[str] = FLOATS) -> None:
@@ -47,29 +47,60 @@ def integer_remainder(x: int, y: int) -> int:
     return x % y
 
 
+def _widener(ctx: jit.Context) -> jit.Tensor | None:
+    """For float32 on a CPU, a float64 1. With its digits, formulas that vectorise can replace libm."""
+    return ctx.constant(1, "float64") if ctx.on_host and ctx.input("X").dtype == "float32" else None
+
+
+def register_widened(op: Op, body: Function) -> None:
+    jit.kernel(op)(lambda ctx: body(_widener(ctx), ctx.input("X"), ctx.input("Y"), out=ctx.output("Out")))
+
+
 @jit.helper
-def divided(x: float, y: float) -> tuple[float, float]:
-    """NumPy's `divmod`. The remainder is exact, and the quotient follows from it."""
-    rest = math.fmod(x, y)
-    wraps = rest != 0.0 and (rest < 0.0) != (y < 0.0)
-    near = (x - rest) / y - (1.0 if wraps else 0.0)
-    whole = math.floor(near) + (1.0 if near - math.floor(near) > 0.5 else 0.0)
-    return x / y if y == 0.0 else whole, rest + y if wraps else rest
+def divided(one: float | None, x: float, y: float) -> tuple[float, float]:
+    """NumPy's `divmod`, whose remainder is exact."""
+    if one is not None and abs(x) < MAX_QUOTIENT * abs(y) < math.inf:
+        whole = float(math.floor(one * x / y))
+        rest = x - whole * y
+    else:
+        rest = math.fmod(x, y)
+        wraps = rest != 0.0 and (rest < 0.0) != (y < 0.0)
+        near = (x - rest) / y - (1.0 if wraps else 0.0)
+        whole = x / y if y == 0.0 else math.floor(near) + (1.0 if near - math.floor(near) > 0.5 else 0.0)
+        rest = rest + y if wraps else rest
+    return whole, rest
 
 
 @jit.per_element
-def quotient(x: float, y: float) -> float:
-    return divided(x, y)[0]
+def quotient(one: float | None, x: float, y: float) -> float:
+    return divided(one, x, y)[0]
 
 
 @jit.per_element
-def remainder(x: float, y: float) -> float:
-    return divided(x, y)[1]
+def remainder(one: float | None, x: float, y: float) -> float:
+    return divided(one, x, y)[1]
 
 
 @jit.per_element
-def power(x: float, y: float) -> float:
+def power(one: float | None, x: float, y: float) -> float:
+    if one is not None and 0.0 < x < math.inf and abs(y) < math.inf:
+        return math.exp(y * math.log(one * x))
     return math.pow(x, y)
+
+
+@jit.per_element
+def power_grad(d_out: float, x: float, y: float, out: float) -> tuple[float, float]:
+    """Written out, since the result nearly always spares the second power that a derived gradient takes."""
+    lower = out / x
+    if not jit.finfo().tiny <= abs(out) < math.inf:
+        lower = math.pow(x, y - 1.0)
+    d_x = 0.0 if d_out == 0.0 or y == 0.0 else d_out * y * lower
+    return d_x, 0.0 if d_out == 0.0 or (x == 0.0 and y >= 0.0) else d_out * out * math.log(x)
+
+
+@jit.kernel(ops.elementwise_pow.grad)
+def elementwise_pow_grad(ctx: jit.Context) -> None:
+    power_grad(ctx.grad("Out"), *map(ctx.input, ("X", "Y", "Out")), out=(ctx.grad("X"), ctx.grad("Y")))
 
 
 @jit.per_element
@@ -96,11 +127,7 @@ def simple_power(x: float, exponent: tuple[float]) -> float:
 
 @jit.kernel(ops.pow)
 def pow_(ctx: jit.Context) -> None:
-    x, exponent, out = ctx.input("X"), ctx.attr("exponent"), ctx.output("Out")
-    if abs(exponent) == 0.5 or (abs(exponent) <= MAX_PRODUCTS and exponent.is_integer()):
-        simple_power(x, (exponent,), out=out)
-    else:
-        power(x, exponent, out=out)
+    simple_power(ctx.input("X"), (ctx.attr("exponent"),), out=ctx.output("Out"))
 
 
 @jit.per_element
@@ -136,11 +163,11 @@ def log1p(x: float) -> float:
 register_elementwise(ops.where, where, (*FLOATS, "bool"))  # without floats, Condition gives the key
 register_elementwise(ops.elementwise_max, maximum, NUMBERS)
 register_elementwise(ops.elementwise_min, minimum, NUMBERS)
-register_elementwise(ops.elementwise_floordiv, quotient)
+register_widened(ops.elementwise_floordiv, quotient)
 register_elementwise(ops.elementwise_floordiv, integer_quotient, INTS)
-register_elementwise(ops.elementwise_mod, remainder)
+register_widened(ops.elementwise_mod, remainder)
 register_elementwise(ops.elementwise_mod, integer_remainder, INTS)
-register_elementwise(ops.elementwise_pow, power)
+register_widened(ops.elementwise_pow, power)
 register_elementwise(ops.elementwise_pow, integer_power, INTS)
 register_elementwise(ops.abs, absolute, NUMBERS)
 register_elementwise(ops.sign, sign, NUMBERS)

@@ -12,7 +12,7 @@ from miniflow.core.dims import ONE, Dim, product
 from miniflow.core.dtypes import DTYPES, INTS, NUMBERS
 from miniflow.core.indexing import WHOLE
 from miniflow.jit import In, Out, Shared, lanes, require, row
-from miniflow.jit.standard import add_rows, copy
+from miniflow.jit.standard import add_rows, check_ids, copy
 from miniflow.kernels.lookup import gather, gather_grad, pick_row
 from miniflow.ops import indexing as ops
 
@@ -184,8 +184,12 @@ def _pick_along(ctx: jit.Context, body: Any, x: jit.Tensor, out: jit.Tensor) -> 
     """Launch `pick` or `pick_grad`, for `take` or `take_along_axis`."""
     axis, index = ctx.attr("axis") % len(x.dims), ctx.input("Index")
     after = len(x.dims) - axis - 1
-    if ctx.operation.type in ("take", "take_grad"):  # all rows get the same ids
-        index = index.reshape(*[ONE] * axis, index.size, *[ONE] * after)
+    if ctx.operation.type in (
+        "take",
+        "take_grad",
+    ):  # all rows get the same ids, which are checked even for none
+        check_ids(index.reshape(index.size), x.dims[axis], checked := ctx.temporary([index.size], "int64"))
+        index = checked.reshape(*[ONE] * axis, index.size, *[ONE] * after)
     lead, count, trail = out.dims[:axis], index.dims[axis], out.dims[len(out.dims) - after :]
     size, by_block = product(trail), all(dim.size == 1 for dim in index.dims[axis + 1 :])
     with (

@@ -57,26 +57,26 @@ def dropout(ctx: jit.Context) -> None:
 
 
 @jit.helper
-def fraction(seed: int, index: int) -> float:
-    """A number in [0, 1), with as many random bits as the float type holds. It takes two indices."""
-    if finfo().bits == 32:
-        bits = random_word(seed, index) >> 8
-    else:
-        bits = random_word(seed, index) << 21 | random_word(seed, index + 1) >> 11
-    return bits * (finfo().eps / 2)
+def fraction(seed: int, index: int, step: float) -> float:
+    """A number in [0, 1), with as many random bits as the float type holds. It takes two indices.
+
+    `step` is the float type's spacing below 1. As a constant, it would make the result float64.
+    """
+    word = random_word(seed, index)
+    return (word >> 8 if finfo().bits == 32 else word << 21 | random_word(seed, index + 1) >> 11) * step
 
 
 @jit.per_element
-def uniform(seed: int, flips: int, low: float, high: float, last: float) -> float:
-    share = fraction(seed ^ flips, 2 * element())
+def uniform(seed: int, flips: int, step: float, low: float, high: float, last: float) -> float:
+    share = fraction(seed ^ flips, 2 * element(), step)
     return max(min(low * (1.0 - share) + high * share, last), low)  # rounding may pass either end
 
 
 @jit.per_element
-def normal(seed: int, flips: int, mean: float, std: float) -> float:
+def normal(seed: int, flips: int, step: float, mean: float, std: float) -> float:
     """By the Box-Muller transform."""
-    radius = sqrt(-2.0 * log(1.0 - fraction(seed ^ flips, 4 * element())))
-    return mean + std * radius * cos(tau * fraction(seed ^ flips, 4 * element() + 2))
+    radius = sqrt(-2.0 * log(1.0 - fraction(seed ^ flips, 4 * element(), step)))
+    return mean + std * radius * cos(tau * fraction(seed ^ flips, 4 * element() + 2, step))
 
 
 @jit.per_element
@@ -93,12 +93,13 @@ def randint(seed: int, flips: int, low: int, choices: int) -> int:
 def uniform_like(ctx: jit.Context) -> None:
     out, low, high = ctx.output("Out"), ctx.attr("low"), ctx.attr("high")
     last = float(np.nextafter(np.array(high, out.dtype), -np.inf, dtype=out.dtype))
-    uniform(*seed_of(ctx), low, high, last, out=out)
+    uniform(*seed_of(ctx), float(np.finfo(out.dtype).epsneg), low, high, last, out=out)
 
 
 @jit.kernel(ops.normal_like, DTYPES)
 def normal_like(ctx: jit.Context) -> None:
-    normal(*seed_of(ctx), ctx.attr("mean"), ctx.attr("std"), out=ctx.output("Out"))
+    out = ctx.output("Out")
+    normal(*seed_of(ctx), float(np.finfo(out.dtype).epsneg), ctx.attr("mean"), ctx.attr("std"), out=out)
 
 
 @jit.kernel(ops.randint_like, DTYPES)

@@ -11,7 +11,7 @@ from miniflow.jit import In, Out, SeqIn, SeqSum, lanes
 from miniflow.jit.standard import copy
 from miniflow.jit.tensor import MAX_LOCAL
 from miniflow.kernels.axes import as_sequences, rows_along
-from miniflow.kernels.elementwise import divide
+from miniflow.kernels.elementwise import divide, multiply
 from miniflow.kernels.maxima import pool_max
 from miniflow.kernels.sequence import pool_grad
 from miniflow.kernels.softmax import softmax
@@ -181,32 +181,21 @@ def reduce_max_grad(ctx: jit.Context) -> None:
 
 
 @jit.per_row
-def row_logsumexp(x: In, out: Out) -> None:
-    shift, total = softmax(x, None)
+def row_logsumexp(x: In, out: Out, shares: Out) -> None:
+    shift, total = softmax(x, shares)
     out[0] = inf if shift == inf else shift + log(total)
-
-
-@jit.per_row
-def row_logsumexp_grad(x: In, d_out: In, d_x: Out) -> None:
-    """The softmax is taken anew, since `exp(x - out)` would magnify the rounding of a large result."""
-    softmax(x, d_x)
-    for j in lanes(len(d_x)):
-        d_x[j] *= d_out[0]
 
 
 @jit.kernel(ops.logsumexp)
 def logsumexp(ctx: jit.Context) -> None:
     x = ctx.input("X")
     axes = _axes(ctx, x)
-    with rows_along(ctx, axes, [x], [ctx.output("Out").reshape(*_ones_at(x.dims, axes))]) as matrices:
+    outputs = ctx.output("Out").reshape(*_ones_at(x.dims, axes)), ctx.output("Softmax")
+    with rows_along(ctx, axes, [x], outputs) as matrices:
         row_logsumexp(*matrices)
 
 
 @jit.kernel(ops.logsumexp.grad)
 def logsumexp_grad(ctx: jit.Context) -> None:
-    x = ctx.input("X")
-    axes = _axes(ctx, x)
-    with rows_along(
-        ctx, axes, [x, ctx.grad("Out").reshape(*_ones_at(x.dims, axes))], [ctx.grad("X")]
-    ) as matrices:
-        row_logsumexp_grad(*matrices)
+    shares = ctx.input("Softmax")
+    multiply(ctx.grad("Out").reshape(*_ones_at(shares.dims, _axes(ctx, shares))), shares, out=ctx.grad("X"))

@@ -48,7 +48,7 @@ def per_column(
 ) -> Variable | None:
     """A value for each column of `x`: the given variable, for True the parameter `name`, for False None."""
     if isinstance(given, Variable):
-        if given.shape not in ((x.shape[-1],), (1, x.shape[-1])):
+        if given.shape not in ((x.shape[-1],), (1, x.shape[-1]), (-1,)):
             raise InvalidError(f"expected a {role} of shape [{x.shape[-1]}], but got {given!r}")
         same_dtype(x, given)
         return given

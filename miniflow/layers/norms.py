@@ -59,12 +59,14 @@ def batch_norm(
         )
         rows = range(x.ndim - 1)
         count = fill_like(x[..., :1], 1).sum()
-        mean = x.sum(rows) / maximum(count, 1)
-        squares = ((x - stop_gradient(mean)) ** 2).sum(rows)  # their slope by the mean is 0 there
+        total, divisor = x.sum(rows), maximum(count, 1)
+        # The squares' slope by the mean is 0. With the mean after them, backward takes two passes over x.
+        squares = ((x - stop_gradient(total) / divisor) ** 2).sum(rows)
+        mean = total / divisor
         if not program.for_test:
             rate = (count > 1).astype(x.dtype) * (1 - momentum)
             moving_average(kept_mean, mean, rate)
             moving_average(kept_variance, squares / maximum(count - 1, 1), rate)
-        gain = (if_training(squares / maximum(count, 1), kept_variance) + epsilon) ** -0.5
+        gain = (if_training(squares / divisor, kept_variance) + epsilon) ** -0.5
         out = (x - if_training(mean, kept_mean)) * (gain * factor if factor else gain)
         return out + shift if shift else out

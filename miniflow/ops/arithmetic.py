@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 from miniflow.core.dtypes import DTYPES, FLOATS, NUMBERS
+from miniflow.core.errors import InvalidError
 from miniflow.core.op import op
+from miniflow.core.operands import SIMPLE_EXPONENTS
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import broadcast, same_dtype
+from miniflow.ops.checks import broadcast, same_dtype, twin
 
 
 def _elementwise(x: Variable, *others: Variable, among: Sequence[str] = NUMBERS) -> Variable:
@@ -51,9 +53,14 @@ def elementwise_pow(x: Variable, y: Variable) -> Variable:
     return _elementwise(x, y)
 
 
+elementwise_pow.grad_maker(twin("X", "Y", "Out"))
+
+
 @op
 def pow(x: Variable, exponent: float) -> Variable:
-    """X ** exponent. A small whole exponent takes only products, and one half a square root."""
+    """X ** exponent, by products or a square root: for a whole number from -16 to 16, 0.5 or -0.5."""
+    if exponent not in SIMPLE_EXPONENTS:
+        raise InvalidError(f"the exponent {exponent} takes elementwise_pow; `**` picks the op")
     return _elementwise(x, among=FLOATS)
 
 

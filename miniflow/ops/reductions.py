@@ -75,8 +75,12 @@ def reduce_min(x: Variable, dim: Axes = None, keep_dim: bool = False) -> Variabl
 
 @op
 def logsumexp(x: Variable, axis: Axes = -1, keep_dim: bool = False) -> Variable:
-    """`log(sum(exp(X)))` over one or more axes, without overflow; -inf if they are empty or all -inf."""
+    """`log(sum(exp(X)))` over one or more axes, without overflow; -inf if they are empty or all -inf.
+
+    Also outputs the Softmax over those axes, which is the slope.
+    """
     same_dtype(x)
+    side_outputs(Softmax=x.like())
     return x.like(_reduced(x, axis, keep_dim))
 
 
@@ -84,7 +88,7 @@ reduce_sum.grad_maker(twin())
 reduce_mean.grad_maker(twin())
 reduce_max.grad_maker(twin("MaxIndex"))
 reduce_min.grad_maker(twin("MaxIndex"))
-logsumexp.grad_maker(twin("X"))
+logsumexp.grad_maker(twin("Softmax"))
 
 
 @op(no_grad=True)

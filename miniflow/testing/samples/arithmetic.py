@@ -2,7 +2,6 @@ import math
 
 import numpy as np
 
-from miniflow.core.dtypes import FLOATS
 from miniflow.testing import Sample, Value, floats, ragged, reference
 from miniflow.testing.samples.elementwise import with_lod
 
@@ -41,9 +40,7 @@ def elementwise_pow(x: Value, y: Value) -> object:
     return with_lod(x, y, x**y)
 
 
-@reference(
-    "pow", Sample(ragged(floats(7, 3)), 3), *(Sample(floats(4, low=0.5), y).only(FLOATS) for y in (-0.5, 1.7))
-)
+@reference("pow", Sample(ragged(floats(7, 3)), 3), Sample(floats(4, low=0.5), -0.5))
 def pow(x: Value, exponent: float) -> object:
     return x.like(x**exponent)
 
