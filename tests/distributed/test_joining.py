@@ -156,6 +156,35 @@ def test_cuda_tensors_are_gathered(cuda):
     succeeds(2, job_on_cuda, sys.modules["cupy"].__name__ != "cupy")
 
 
+def job_batch_norm(directory):
+    def with_statistics(m):
+        rows, words = (L.batch_norm(x, name="norm") for x in (m.h, m.words))
+        L.assign(count := mf.parameter("count", [], "float64", 0, False), count + (m.label > 0).sum())
+        return L.mean(L.tanh(rows + 1)) + L.mean(L.silu(words))
+
+    names, rank = ["norm.mean", "norm.variance", "count"], distributed.rank()
+    single, reference = Model(with_statistics), mf.Executor(fuse=False)
+    gradients = [gradient for _, gradient in mf.append_backward(single.loss)]
+    model, executor = Model(with_statistics), mf.Executor(fuse=False)
+    program, fetches = model.program, [variable.name for variable in model.minimized()]
+    for cuts in CUTS[2]:
+        wanted = reference.run(single.program, *shards([]), [single.loss, *gradients])
+        assert_close(executor.run(program, shards(cuts)[rank], fetches), map(np.asarray, wanted), "gradients")
+        assert_close([executor.scope[n] for n in names], [reference.scope[n] for n in names], "statistics")
+        mf.save(f"{directory}/{rank}", program, executor.scope)
+        program, scope = mf.load(f"{directory}/{rank}")
+        executor = mf.Executor(scope=scope, fuse=False)
+    if rank == 1:
+        got = executor.run(program.clone(for_test=True), *shards([]), [model.loss.name])
+        wanted = reference.run(single.program.clone(for_test=True), *shards([]), [single.loss])
+        assert_close(got, map(np.asarray, wanted), "the test clone")
+
+
+@needs_mpi
+def test_batch_norm_and_other_state_follow_the_joined_batch(tmp_path):
+    succeeds(2, job_batch_norm, tmp_path)
+
+
 def job_fixed_shapes():
     for name in ("standardized", "normalize", "mv along the batch"):
         model = Model(LOSSES[name], rows=3)  # as long as it is wide

@@ -36,6 +36,20 @@ MIXING = {
     "rows in two orders": lambda h: L.concat([h, h]) * mf.data("y", [max(2 * h.shape[0], -1), 4]),
     "a parameter for each row": lambda h: h * mf.parameter("rows", [4, 4]),
     "cos_sim with a row of the batch": lambda h: L.cos_sim(h, L.slice(h, [0], [0], [1])),
+    "indexing the rows": lambda h: h[::-1],
+    "one row": lambda h: h - h[0],
+    "ids into the rows": lambda h: h[L.argmin(h)],
+    "ids along the rows": lambda h: L.take_along_axis(h, (h > 0).astype("int64"), 0),
+    "adding to given rows": lambda h: L.scatter_add(h, np.array([0]), 1.0),
+    "adding rows to a table": lambda h: L.scatter_add(np.ones((4, 4)), L.argmax(h), h),
+    "minimum": lambda h: h.min(0),
+    "log_softmax": lambda h: L.log_softmax(h, 0),
+    "logsumexp": lambda h: L.logsumexp(h, 0),
+    "cumsum": lambda h: L.cumsum(h, 0),
+    "topk": lambda h: L.topk(h.T, 2)[0],
+    "l2_normalize": lambda h: L.l2_normalize(h, 0),
+    "rms_norm": lambda h: L.rms_norm(h.T, False),
+    "rotations along the batch": lambda h: L.rotary_encoding(h[None]),
     "positions along the batch": lambda h: L.add_position_encoding(
         L.transpose(L.reshape(h, [0, 2, 2]), [1, 0, 2])
     ),
@@ -81,10 +95,13 @@ def test_a_misused_collective_is_refused(mix, message):
 
 def test_state_and_rates_cannot_come_from_one_shard():
     def with_running_sum(rows):
-        mf.registry.op("sgd")(mf.parameter("total", []), L.mean(rows), L.fill_constant([], 1))
+        return rows * L.assign(mf.parameter("total", []), L.mean(rows))
+
+    def with_noise(rows):
+        L.assign(total := mf.parameter("total", []), L.normal_like(total))
         return rows
 
-    for arguments in ({"mix": with_running_sum}, {"mix": L.tanh, "rate": L.mean}):
+    for arguments in ({"mix": with_running_sum}, {"mix": with_noise}, {"mix": L.tanh, "rate": L.mean}):
         with pytest.raises(mf.MiniflowError, match="state or a learning rate"):
             minimize(**arguments)
     minimize(lambda h: with_running_sum(distributed.all_gather(h)))
