@@ -14,6 +14,7 @@ from miniflow.core.dtypes import Array
 from miniflow.core.errors import InvalidError, NotFoundError, WrongTypeError, not_found
 from miniflow.core.owners import Owner, hand_over, owners_in
 from miniflow.core.program import Program
+from miniflow.core.runs import Runs
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.unnamed import Model, UnnamedLayers, layer_of, renamed
 from miniflow.core.values import dense_array, first_value
@@ -44,7 +45,8 @@ class Scope(MutableMapping[str, LoDTensor]):
     __eq__, __hash__ = object.__eq__, object.__hash__
 
     def __init__(self) -> None:
-        self.lock = threading.RLock()  # held for the whole of a run
+        self.lock = threading.RLock()  # held to use the scope, and for the whole of a run that writes
+        self.runs = Runs(self.lock)
         self.version = 0  # counts replaced arrays, so that plans know when to look them up again
         self.changes = 0  # counts those, and the runs that wrote state
         self._arrays: dict[str, Array] = {}

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 import gc
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from threading import get_ident
 from typing import Any
 
 from miniflow import backends
 from miniflow.compiler import pipeline, printer
+from miniflow.compiler.nodes import Bind, Wave
+from miniflow.core.device import CPU
 from miniflow.core.errors import WrongTypeError, not_found
 from miniflow.core.program import Program
 from miniflow.core.registry import registry
@@ -53,7 +55,7 @@ class Executor:
         self.device = self._backend.device
         self.scope = Scope() if scope is None else scope
         self._options = pipeline.Options(library, fuse, check_bounds, check_nan)
-        self._workspace = Workspace(self.device)
+        self._workspaces = [Workspace(self.device)]  # one for each of the runs that were ever at once
         self._plans: dict[tuple[Any, ...], Plan] = {}  # by the program's id and the fetches
         self._stopwatch = profiler.Stopwatch(self.device)
         self._run = self.device.entering(Plan.run)
@@ -68,33 +70,51 @@ class Executor:
         """Compute the fetches and apply the program's updates. A run that fails changes nothing.
 
         Fetches show the step's own values: a fetched parameter is the one that the step started from.
+        On the CPU, threads' runs that write no state go in parallel, between those that do.
         """
         if type(feed) is not dict:
             feed = {} if feed is None else columns_of(feed, "feed")
         if type(fetch_list) is not list:
             fetch_list = _listed(fetch_list)
-        scope, profiling = self.scope, bool(profiler.active)
-        with scope.lock:
-            if (
-                self._workspace.in_use
-            ):  # a kernel is running this executor again, so it needs memory of its own
-                inner = copy.copy(self)
-                inner._workspace, inner._plans = Workspace(self.device), {}
-                return inner.run(program, feed, fetch_list)
-            key = id(program), profiling, *fetch_list
-            try:
-                plan = self._plans.get(key)
-            except TypeError:  # unhashable, which planning will explain
-                plan = None
-            if (
-                not plan
-                or plan.program_version != program.version
-                or plan.registry_version != registry.version
-            ):
-                plan = self.device.entering(self._plan)(program, fetch_list, key)
-            if profiling:
-                self._stopwatch.start(bool(plan.state and not plan.scope))
-            return self._run(plan, program, feed, scope)
+        scope, profiling, workspace = self.scope, bool(profiler.active), None
+        key, runs = (id(program), profiling, *fetch_list), scope.runs
+        try:
+            with scope.lock:
+                try:
+                    plan = self._plans.get(key)
+                except TypeError:  # unhashable, which planning will explain
+                    plan = None
+                if (
+                    not plan
+                    or plan.program_version != program.version
+                    or plan.registry_version != registry.version
+                    or (plan.scope is not scope and plan.scope is not None)
+                ):
+                    plan = self.device.entering(self._plan)(program, fetch_list, key)
+                alone = (
+                    plan.exclusive
+                    or (plan.kept.changes != scope.changes and plan.state)  # it may initialise and pack
+                    or runs.waiting  # runs that went ahead of a waiting one could starve it
+                )
+                if alone and runs.active:
+                    runs.wait()
+                if plan.workspace.in_use:
+                    plan = self.device.entering(self._twin)(plan, program, fetch_list)
+                runs.active[workspace := plan.workspace] = get_ident()
+                workspace.in_use = True
+                if alone:
+                    if profiling:
+                        self._stopwatch.start(bool(plan.state and plan.scope is None))
+                    return self._run(plan, program, feed, scope)
+                if plan.changes != scope.changes:
+                    plan.attach(program, scope)
+            return self._run(plan, program, feed, None)
+        finally:
+            if workspace:
+                del runs.active[workspace]
+                workspace.in_use = False
+                if runs.waiting:
+                    runs.notify()
 
     def explain(self, program: Program, fetch_list: Fetches = None, stage: str | None = None) -> str:
         """What the compiler makes of a program, after each stage or after the one of this name."""
@@ -114,14 +134,36 @@ class Executor:
         return shown[stage]()
 
     def _plan(self, program: Program, fetch_list: list[Variable | str], key: tuple[Any, ...]) -> Plan:
-        options = replace(self._options, last=(self._stopwatch.laps,)) if profiler.active else self._options
-        with _collector_paused():
-            graph = pipeline.compiled(program, _fetches(program, fetch_list), self._backend, options)
-            plan = Plan(program, graph, self._backend, self._workspace)
+        plan = self._new_plan(program, fetch_list, self._workspaces[0])
         plan.watch = weakref.ref(program, partial(_drop, weakref.ref(self), key))
         self._plans[key] = plan
         if len(self._plans) > MAX_PLANS:
             self._plans.pop(next(iter(list(self._plans))), None)
+        return plan
+
+    def _twin(self, plan: Plan, program: Program, fetch_list: list[Variable | str]) -> Plan:
+        """The same plan with memory of its own, while another thread or an outer run has the first's."""
+        workspace = next((each for each in self._workspaces[1:] if not each.in_use), None)
+        if not workspace:
+            self._workspaces.append(workspace := Workspace(self.device))
+        if workspace not in plan.twins:
+            plan.twins[workspace] = (
+                Plan(program, plan.graph, self._backend, workspace, kept=plan.kept)
+                if plan.graph
+                else self._new_plan(program, fetch_list, workspace)
+            )
+        return plan.twins[workspace]
+
+    def _new_plan(self, program: Program, fetch_list: list[Variable | str], workspace: Workspace) -> Plan:
+        options = replace(self._options, last=(self._stopwatch.laps,)) if profiler.active else self._options
+        with _collector_paused():
+            graph = pipeline.compiled(program, _fetches(program, fetch_list), self._backend, options)
+            plan = Plan(program, graph, self._backend, workspace)
+        # A GPU's runs share its stream, and profiled runs the stopwatch.
+        plan.exclusive = plan.commits or self.device is not CPU or bool(profiler.active)
+        # Twins can share a graph that is all native. A Python call has state, such as its kernel's context.
+        if not plan.exclusive and all(isinstance(node, Wave | Bind) for node in graph.nodes):
+            plan.graph = graph
         return plan
 
 

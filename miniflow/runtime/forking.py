@@ -1,4 +1,4 @@
-"""A fork waits for other threads' runs, or its child would inherit a locked scope and half a step."""
+"""A fork waits for other threads' updates, or its child would inherit a locked scope and half a step."""
 
 import os
 import threading
@@ -18,15 +18,23 @@ def wait_for(executor: Any) -> None:
 
 
 def _pause() -> None:
-    _forker.locks = ExitStack()
+    _forker.locks, _forker.scopes = ExitStack(), []
     for reference in _executors.keyrefs():  # a list, so other threads may go on making executors
         if executor := reference():
-            _forker.locks.enter_context(executor.scope.lock)
+            _forker.scopes.append(scope := executor.scope)
+            _forker.locks.enter_context(scope.lock)
 
 
 def _resume() -> None:
+    _forker.scopes.clear()
     _forker.locks.close()
 
 
+def _resume_in_child() -> None:
+    for scope in _forker.scopes:
+        scope.runs.forget_other_threads()
+    _resume()
+
+
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume)
+    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_resume_in_child)

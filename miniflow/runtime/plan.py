@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -11,6 +12,7 @@ from miniflow.backends.cpu.backend import CPU_BACKEND
 from miniflow.compiler.graph import Graph
 from miniflow.compiler.nodes import Bind, Call, Wave, commits, dims_of
 from miniflow.core.dims import Dim
+from miniflow.core.dtypes import Array
 from miniflow.core.errors import NotFoundError, blamed, not_found
 from miniflow.core.program import Program
 from miniflow.core.registry import registry
@@ -26,6 +28,14 @@ from miniflow.runtime.sizes import HostWave, comparison, computation
 Action = Wave | Call | Callable[[], object]
 
 
+@dataclass
+class Kept:
+    """What is computed from parameters alone, such as packed weights. Plans of one graph may share it."""
+
+    arrays: dict[Storage, Array] = field(default_factory=dict)
+    changes: int = -1  # of the scope, when it was last computed
+
+
 class Plan:
     """`new_result` makes what gives a result its memory on each run. The program itself is not kept."""
 
@@ -36,9 +46,10 @@ class Plan:
         backend: Backend,
         workspace: Workspace,
         new_result: Callable[[Frame, Storage], Callable[[], None]] = Result,
+        kept: Kept | None = None,
     ) -> None:
         self.program_version, self.registry_version = program.version, registry.version
-        self.backend, self.workspace = backend.for_plan(), workspace
+        self.backend, self.workspace, self.kept = backend.for_plan(), workspace, kept or Kept()
         self.frame = frame = Frame(backend.device)
         lifetimes = self._enter_in_frame(graph)
         self._owned: list[object] = []  # what holds memory
@@ -52,9 +63,13 @@ class Plan:
         self.commits = any(map(commits, graph.nodes))
         self._borrowed = dict.fromkeys([f.storage for f in self.feeds] + [r.storage for r in graph.results])
         self._stale = frame.slot(graph.recorder.stale) if any(s.kind == "kept" for s in lifetimes) else 0  # type: ignore[arg-type]
-        self.scope: tuple[Scope, int] | None = None  # with its version, when the state was last looked up
-        self.changes = -1  # of the scope, when what is kept was last computed
-        self.watch: object = None  # the executor's weak reference to the program
+        self.scope: Scope | None = None
+        self.version = self.changes = -1  # of the scope, when it was last attached
+        # The executor's: its weak reference to the program, and what it needs to run this plan in parallel.
+        self.watch: object = None
+        self.exclusive = True
+        self.twins: dict[Workspace, Plan] = {}
+        self.graph: Graph | None = None
         fetches = [Fetch(frame, result) for result in graph.results]
         self.calls: list[Callable[[], object]] = [*self.feeds, *early, *self._calls(actions), *fetches]
         self._runs = 0  # up to 2. The second joins the calls, which a single run would not repay.
@@ -97,7 +112,9 @@ class Plan:
             elif storage.kind == "constant":
                 frame.set_array(storage, frame.device.copy(storage.source))
             elif storage.kind == "kept":
-                frame.set_array(storage, frame.device.allocate(fixed_bytes(storage)))
+                if storage not in self.kept.arrays:
+                    self.kept.arrays[storage] = frame.device.allocate(fixed_bytes(storage))
+                frame.set_array(storage, self.kept.arrays[storage])
         for stage, members in temporaries.items():
             self._owned.append(layout := Layout(frame, self.workspace.arenas[stage], members))
             sizes.need(*layout.capacities)
@@ -155,35 +172,35 @@ class Plan:
             calls[commit:] = [_AllOrNone(calls[commit:])]
         return calls + backend.wait()
 
-    def run(self, program: Program, feed: Mapping[str, Any], scope: Scope) -> list[LoDTensor]:
+    def run(self, program: Program, feed: Mapping[str, Any], scope: Scope | None) -> list[LoDTensor]:
+        """Without a scope, it reads the arrays that were last attached, and needs no lock."""
         frame, words = self.frame, self.frame.words
         if self._runs < 2:
             self._warm_up()
-        self.workspace.in_use = True
         try:
             frame.fed.clear()  # Ctrl-C may have cut short the end of the last run
             frame.fetched.clear()
             frame.fed.update(feed)
             if frame.fed.keys() != self._needed_names:
                 self._check_names(frame.fed)
-            if self.state and (
-                self.scope is None or self.scope[0] is not scope or self.scope[1] != scope.version
-            ):
-                self._bind_state(program, scope)
+            if scope is not None:
+                if self.version != scope.version or self.scope is not scope:
+                    for each in self.feeds:  # a bad one must be refused before the scope changes
+                        each()
+                    self.attach(program, scope)
+                self.changes = scope.changes = scope.changes + self.commits
             if self._stale:
-                words[self._stale] = self.changes != scope.changes
+                words[self._stale] = self.kept.changes != self.changes
             words[FAILURE] = words[RESUME] = words[frame.steps_done] = 0
-            scope.changes += self.commits
             for call in self.calls:
                 call()
                 while code := words[FAILURE]:
                     frame.handlers[code](words[FAILURE + 1], words[FAILURE + 2])
                     words[FAILURE] = 0
                     call()
-            self.changes = scope.changes
+            self.kept.changes = self.changes
             return frame.fetched.copy()
         finally:
-            self.workspace.in_use = False
             frame.arrays.update(self._borrowed)
             frame.fed.clear()
             frame.fetched.clear()
@@ -203,13 +220,15 @@ class Plan:
                 f"this run needs the feed {names} (declared at {missing[0].variable.location})"
             )
 
-    def _bind_state(self, program: Program, scope: Scope) -> None:
-        for feed in self.feeds:  # a bad one must be refused before the scope changes
-            feed()
-        arrays = scope.bind(program, [storage.source for storage in self.state], self.frame.device)
-        for storage, array in zip(self.state, arrays, strict=True):
-            self.frame.set_array(storage, array)
-        self.scope, self.changes = (scope, scope.version), -1
+    def attach(self, program: Program, scope: Scope) -> None:
+        """Look the state up in a scope, whose lock the caller holds."""
+        if self.scope is not scope and self.scope is not None:
+            self.version = self.kept.changes = -1
+        if self.state and self.version != scope.version:
+            arrays = scope.bind(program, [storage.source for storage in self.state], self.frame.device)
+            for storage, array in zip(self.state, arrays, strict=True):
+                self.frame.set_array(storage, array)
+        self.scope, self.version, self.changes = scope, scope.version, scope.changes
 
 
 class _AllOrNone:

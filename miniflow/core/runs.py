@@ -1,0 +1,37 @@
+"""The runs in progress on a scope, so that one which writes can wait for those that read."""
+
+import threading
+
+RECHECK = 0.1  # seconds, in case Ctrl-C came between a run's end and its notice
+
+
+class Runs:
+    """A run enters itself in `active` under the scope's lock. One that only reads then frees the lock."""
+
+    def __init__(self, lock: threading.RLock) -> None:
+        self.active: dict[object, int] = {}  # the thread of each run
+        self.waiting: set[int] = set()  # the threads that are in `wait`
+        self._ended = threading.Condition(lock)
+
+    def wait(self) -> None:
+        """Wait until the other threads' runs have ended. The caller holds the lock, which is free meanwhile.
+
+        A kernel may start a run of its own. Two such kernels would wait for each other, so they do not.
+        """
+        thread = threading.get_ident()
+        try:
+            self.waiting.add(thread)
+            while (others := set(self.active.values())) and not thread in others <= self.waiting:
+                self._ended.wait(RECHECK)
+        finally:
+            self.waiting.discard(thread)
+
+    def notify(self) -> None:
+        """Tell those who wait that a run has ended."""
+        with self._ended:
+            self._ended.notify_all()
+
+    def forget_other_threads(self) -> None:
+        """For a forked child, which has none of them."""
+        self.active = {run: thread for run, thread in self.active.items() if thread == threading.get_ident()}
+        self.waiting.clear()
