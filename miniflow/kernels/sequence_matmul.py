@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary
 
 from miniflow import jit
 from miniflow.core.dims import Dim, product
-from miniflow.jit import In, Out, Shared, SharedOut, Siblings, dot, lanes, length, local, position, row
+from miniflow.jit import In, Out, Shared, SharedOut, Siblings, View, dot, lanes, length, local, position, row
 from miniflow.jit.tensor import Storage
 from miniflow.kernels.maxima import better_in_column
 from miniflow.kernels.positions import first_row, scatter_rows
@@ -35,7 +35,7 @@ class Tiling:
 
 
 def _tiling(ctx: jit.Context) -> Tiling:
-    return Tiling(32, 192) if ctx.on_host else Tiling(16, 64)
+    return Tiling(48, 192) if ctx.on_host else Tiling(16, 64)
 
 
 def cost_against(other: jit.Tensor) -> Dim:
@@ -49,16 +49,26 @@ def rows_of_my_tile(tiling: Tiling) -> int:
     return 0 if position() % tiling.tile else min(tiling.tile, length() - position())
 
 
+@jit.helper
+def products_with_block(x: View, y: View, first: int, tiling: Tiling) -> View:
+    """A row for each of a block of Y's rows, and a column for each of this tile's.
+
+    That way round it is the tile that `dot` must transpose, which is the smaller of the two.
+    """
+    rows, count = rows_of_my_tile(tiling), min(tiling.block, len(y) - first)
+    products = local(tiling.block, tiling.tile)[:count, :rows]
+    dot(y[first : first + count], x[position() : position() + rows].T, products)
+    return products
+
+
 @jit.per_row
 def multiply(x: Siblings, y: Siblings, start: In, out: SharedOut, tiling: Tiling) -> None:
-    rows, products = rows_of_my_tile(tiling), local(tiling.tile, tiling.block)
-    for first in range(0, len(y) if rows else 0, tiling.block):
-        count = min(tiling.block, len(y) - first)
-        dot(x[position() : position() + rows], y[first : first + count].T, products[:rows, :count])
-        for i in range(rows):
+    for first in range(0, len(y) if rows_of_my_tile(tiling) else 0, tiling.block):
+        products = products_with_block(x, y, first, tiling)
+        for i in range(products.width):
             at = start[0] + i * len(y) + first
-            for j in lanes(count):
-                out[at + j] = products[i, j]
+            for j in lanes(len(products)):
+                out[at + j] = products[j, i]
 
 
 def _starts(ctx: jit.Context, products: jit.Tensor) -> jit.Tensor:
@@ -99,14 +109,12 @@ def maximize(
     x: Siblings, y: Siblings, out: SharedOut, index: SharedOut, pad_value: float, tiling: Tiling
 ) -> None:
     """Each row of the tile has a lane, so a maximum needs no comparison across lanes."""
-    rows, products = rows_of_my_tile(tiling), local(tiling.block, tiling.tile)
-    for first in range(0, max(len(y), 1) if rows else 0, tiling.block):
-        count = min(tiling.block, len(y) - first)
-        dot(y[first : first + count], x[position() : position() + rows].T, products[:count, :rows])
-        for i in lanes(rows):
-            best = out[row() + i] if first else -inf if count else pad_value
+    for first in range(0, max(len(y), 1) if rows_of_my_tile(tiling) else 0, tiling.block):
+        products = products_with_block(x, y, first, tiling)
+        for i in lanes(products.width):
+            best = out[row() + i] if first else -inf if len(y) else pad_value
             before = index[row() + i] - first if first else 0
-            best, at = better_in_column(products, 0, count, i, best, before)
+            best, at = better_in_column(products, 0, len(products), i, best, before)
             out[row() + i], index[row() + i] = best, first + at
 
 

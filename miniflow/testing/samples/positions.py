@@ -62,7 +62,7 @@ def sequence_gather(x: Value, positions: Value) -> object:
 
 @reference(
     "sequence_argsort",
-    Sample(ragged(floats(90).round(1), [[1, 86, 3]])),
+    Sample(ragged(floats(140).round(1), [[1, 136, 3]])),
     Sample(ragged([[1.0], [np.nan], [2], [np.nan], [np.inf], [0], [np.nan]], NESTED), True).only(FLOATS),
 )
 def sequence_argsort(x: Value, descending: bool) -> object:
