@@ -56,7 +56,7 @@ class LoDTensor:
     @classmethod
     def from_lengths(cls, array: ArrayLike, levels: Iterable[ArrayLike]) -> Self:
         """Build from each level's sequence lengths, outermost first."""
-        tensor = cls(array)
+        tensor = cls.trusted(as_array(array)) if type(array) is np.ndarray else cls(array)
         tensor._lod = lod_from_lengths(levels, tensor.data.shape) or tensor._lod
         return tensor
 
