@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from numbers import Integral
 from typing import ClassVar
 
 from miniflow.backward import append_backward
@@ -11,9 +12,11 @@ from miniflow.core.program import current_program
 from miniflow.core.variable import Parameter, Variable
 from miniflow.ops import optimizers as ops
 from miniflow.ops.activations import sqrt
+from miniflow.ops.arithmetic import where
 from miniflow.ops.axes import cast
 from miniflow.ops.basic import add_n, fill_constant
 from miniflow.ops.clipping import clip_by_global_norm, merge_rows, squared_l2_norm
+from miniflow.ops.state import assign
 from miniflow.schedules import (
     Schedule,
     check_rates,
@@ -47,7 +50,8 @@ class Optimizer:
 
     `learning_rate` is a number, a variable of one element, or a schedule. `clip_norm` limits the norm of
     all gradients together, and then `weight_decay` times each parameter is added to its gradient. With
-    `lazy`, the rows that a sparse gradient lacks are left alone, moments included.
+    `lazy`, the rows that a sparse gradient lacks are left alone, moments included. With `accumulate`, only
+    every so many runs take a step, along the mean of their gradients; `update` then gives its ops `due`.
     """
 
     learning_rate: float | Variable | Schedule
@@ -55,14 +59,21 @@ class Optimizer:
     weight_decay: float = 0.0
     clip_norm: float | None = None
     lazy: bool = False
-    # To fetch, once the updates are appended: the step's rate, and with `clip_norm` the norm before clipping.
+    accumulate: int = 1
+    # To fetch, once the updates are appended: the step's rate; with `clip_norm`, the norm before clipping;
+    # and with `accumulate`, whether this run takes a step.
     rate: Variable = field(init=False, repr=False)
     grad_norm: Variable = field(init=False, repr=False)
+    due: Variable | None = field(init=False, repr=False, default=None)
     _state: dict[tuple[Variable, str], Parameter] = field(init=False, repr=False, default_factory=dict)
 
     def __post_init__(self) -> None:
         if not (isinstance(self.learning_rate, Variable) or callable(self.learning_rate)):
             check_rates(self.learning_rate)
+        if not isinstance(self.accumulate, Integral) or self.accumulate < 1:
+            raise InvalidError(f"accumulate must be a whole number from 1 up, but is {self.accumulate!r}")
+        if self.lazy and self.accumulate > 1:
+            raise InvalidError("accumulated gradients are dense, so lazy=True cannot go with accumulate")
 
     def minimize(self, loss: Variable, parameters: Sequence[Variable | str] | None = None) -> Pairs:
         """Make every run of the loss's program a training step. Returns (parameter, gradient) pairs."""
@@ -80,17 +91,37 @@ class Optimizer:
             if not isinstance(param, Parameter):
                 raise InvalidError(f"only parameters can be trained, but got {param!r}")
         with current_program(*params, *grads, self.learning_rate).building("optimize"):
-            self.rate = self._rate(params[0])
+            operations = current_program().operations
+            if self.accumulate > 1:
+                grads = self._accumulated(params, grads)
+            first_update, self.rate = len(operations), self._rate(params[0])
             rates = {dtype: cast(self.rate, dtype) for dtype in sorted({param.dtype for param in params})}
             for param, grad in zip(params, self._clipped(grads), strict=True):
                 self.update(param, grad, rates[param.dtype])
+            for operation in operations[first_update:]:
+                if self.accumulate > 1 and operation.updates_state and "When" not in operation.inputs:
+                    raise InvalidError("with accumulate, each update needs `when=self.due`").at(operation)
+
+    def _accumulated(self, params: Sequence[Variable], grads: Sequence[Variable]) -> tuple[Variable, ...]:
+        """The means of the gradients since the last step. The first run after it ignores the stored ones."""
+        runs = parameter(current_program().unique_name(f"{params[0].name}@runs"), [], "int64")
+        ops.increment(runs)
+        count = cast(runs % int(self.accumulate) + 1, "float64")
+        self.due, is_first = count == int(self.accumulate), count == 1
+        counts = {dtype: cast(count, dtype) for dtype in sorted({param.dtype for param in params})}
+        means = []
+        for param, grad in zip(params, grads, strict=True):
+            stored = self.state(param, "mean_grad")
+            means.append(where(is_first, grad, stored + (grad - stored) / counts[param.dtype]))
+            assign(stored, means[-1])
+        return tuple(means)
 
     def _rate(self, first: Variable) -> Variable:
         """A schedule's counter is named after the first parameter. `core.owners` knows it by its ops."""
         given = self.learning_rate
         if callable(given):
             step = parameter(current_program().unique_name(f"{first.name}@step"), [], "int64")
-            ops.increment(step)
+            ops.increment(step, self.due)
             given = given(cast(step, "float64"))
         if isinstance(given, Variable):
             return given
@@ -125,7 +156,7 @@ class SGD(Optimizer):
     """Plain gradient descent."""
 
     def update(self, param: Variable, grad: Variable, rate: Variable) -> None:
-        ops.sgd(param, grad, rate, self.weight_decay, self.lazy)
+        ops.sgd(param, grad, rate, self.weight_decay, self.lazy, self.due)
 
 
 @dataclass(eq=False)
@@ -138,7 +169,15 @@ class Momentum(Optimizer):
     def update(self, param: Variable, grad: Variable, rate: Variable) -> None:
         velocity = self.state(param, "velocity")
         ops.momentum(
-            param, grad, rate, velocity, self.momentum, self.use_nesterov, self.weight_decay, self.lazy
+            param,
+            grad,
+            rate,
+            velocity,
+            self.momentum,
+            self.use_nesterov,
+            self.weight_decay,
+            self.lazy,
+            self.due,
         )
 
 
@@ -150,7 +189,14 @@ class Adagrad(Optimizer):
 
     def update(self, param: Variable, grad: Variable, rate: Variable) -> None:
         ops.adagrad(
-            param, grad, rate, self.state(param, "moment"), self.epsilon, self.weight_decay, self.lazy
+            param,
+            grad,
+            rate,
+            self.state(param, "moment"),
+            self.epsilon,
+            self.weight_decay,
+            self.lazy,
+            self.due,
         )
 
 
@@ -179,6 +225,7 @@ class Adam(Optimizer):
             self.weight_decay,
             self.decoupled,
             self.lazy,
+            self.due,
         )
 
 

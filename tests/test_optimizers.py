@@ -213,3 +213,58 @@ def test_weight_decay_leaves_an_infinity(name, device):
     losses = [float(executor.run(program, feed, [loss])[0]) for _ in range(3)]
     moves = np.asarray(executor.scope["moves"])
     assert 0 < losses[2] < losses[0] and moves[3, 0] == -np.inf and np.isfinite(moves).sum() == 7
+
+
+@pytest.mark.parametrize("name", ["sgd", "nesterov", "adagrad", "adamw"])
+def test_accumulating_runs_take_the_steps_of_their_joined_batch(name):
+    def optimizer(**more):
+        return OPTIMIZERS[name](O.linear_decay(0.1, 4), weight_decay=0.1, clip_norm=9.0, **more)
+
+    def program_of(optimizer, share):
+        with mf.Program() as program:
+            rows = L.lookup_table(
+                mf.parameter("table", START.shape, init=START), mf.data("ids", [-1], "int64")
+            )
+            optimizer.minimize(share * L.reduce_sum(rows * rows))
+        return program
+
+    accumulated = tables(program_of(optimizer(accumulate=2), 1.0), "cpu")
+    joined = tables(program_of(optimizer(), 0.5), "cpu", [BATCHES[0] + BATCHES[1], BATCHES[2] + BATCHES[3]])
+    assert_allclose(accumulated[1::2], joined, atol=1e-6)
+    assert_array_equal(accumulated[::2], [START.astype("float32"), accumulated[1]])
+
+
+def test_accumulation_survives_a_failed_run_and_a_checkpoint(tmp_path, device):
+    program = lookup_program(O.Adam(O.cosine_decay(0.1, 5), accumulate=3))
+    executor = mf.Executor(device)
+    executor.run(program, {"ids": BATCHES[0]})
+    with pytest.raises(mf.MiniflowError, match="id 6"):
+        executor.run(program, {"ids": [6]})
+    mf.save(tmp_path / "model", program, executor.scope)
+    loaded, scope = mf.load(tmp_path / "model")
+    resumed = mf.Executor(device, scope=scope)
+    for ids in BATCHES[1:]:
+        resumed.run(loaded, {"ids": ids})
+    assert_array_equal(np.asarray(resumed.scope["table"]), tables(program, device)[-1])
+    assert [resumed.scope[f"table@{name}"].tolist() for name in ("step", "runs")] == [1, 4]
+
+
+def test_another_count_of_runs_starts_its_own_mean():
+    executor = mf.Executor()
+    executor.run(one_weight(O.SGD(1.0, accumulate=3)), {"g": np.inf})
+    program = one_weight(optimizer := O.SGD(1.0, accumulate=2))
+    assert [executor.run(program, {"g": g}, [optimizer.due])[0].tolist() for g in (1, 3)] == [False, True]
+    assert float(executor.scope["w"]) == -2
+
+
+def test_accumulation_refuses_what_it_would_get_wrong():
+    class Unaware(O.Optimizer):
+        def update(self, param, grad, rate):
+            L.assign(param, param - rate * grad)
+
+    with pytest.raises(mf.MiniflowError, match=r"when=self\.due"):
+        one_weight(Unaware(0.1, accumulate=2))
+    with pytest.raises(mf.MiniflowError, match="lazy"):
+        O.Adam(lazy=True, accumulate=2)
+    with pytest.raises(mf.MiniflowError, match="from 1 up"):
+        O.Adam(accumulate=0)

@@ -4,6 +4,7 @@ An optimizer is a rule from a gradient and up to two moments to a direction and 
 round it, for dense and sparse gradients, are shared. Attributes are compiled in, as `attrs`.
 """
 
+from functools import partial
 from math import inf, sqrt
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +17,6 @@ from miniflow.core.op import Op
 from miniflow.jit import In, InOut, Scatter, Shared, SharedOut, finfo, lanes, row
 from miniflow.jit.standard import copy
 from miniflow.jit.tensor import WIDE
-from miniflow.kernels.elementwise import multiply
 from miniflow.kernels.lookup import merged
 from miniflow.ops import optimizers as ops
 
@@ -64,6 +64,14 @@ def step(
     )
     change = direction + decay * decaying if decay and attrs.decoupled else direction
     return p - rate * change, first, second
+
+
+@jit.per_element
+def step_if(
+    due: bool, p: float, g: float, m: float, v: float, rate: float, power1: float, power2: float, attrs: Any
+) -> Any:
+    new_p, new_m, new_v = step(p, g, m, v, rate, power1, power2, attrs)
+    return new_p if due else p, new_m if m is None or due else m, new_v if v is None or due else v
 
 
 @jit.helper
@@ -140,6 +148,10 @@ def sgd_rows(grad: In, rate: Shared, param: Scatter) -> None:
         param[j] += factor * grad[j]
 
 
+def _condition(ctx: jit.Context) -> jit.Tensor | None:
+    return ctx.input("When").reshape() if ctx.has_input("When") else None
+
+
 def update(ctx: jit.Context, op: Op, rule: Any, *moments: str, coasts: bool = False) -> None:
     """Declare an update. A rule that `coasts` moves a row even when its gradient is zero."""
     param, grad = ctx.output("ParamOut"), ctx.input("Grad")
@@ -151,11 +163,12 @@ def update(ctx: jit.Context, op: Op, rule: Any, *moments: str, coasts: bool = Fa
     given = map(ctx.optional, ("LearningRate", "Beta1Pow", "Beta2Pow"))
     numbers = [number and number.reshape() for number in given]
     rows, sweeps = ctx.sparse(grad), not attrs.lazy and (coasts or attrs.weight_decay)
-    if not rows or (sweeps and param.narrow):
+    due = _condition(ctx)
+    if due or not rows or (sweeps and param.narrow):
         # Rows that end in a part-filled vector make one long loop, or each store would stall the next load.
         dims = [param.size] if (param.width.size or 0) % WIDE else param.dims
         p, g, first, second = (tensor and tensor.reshape(*dims) for tensor in (param, grad, m, v))
-        step(p, g, first, second, *numbers, attrs, out=(p, first, second))
+        (partial(step_if, due) if due else step)(p, g, first, second, *numbers, attrs, out=(p, first, second))
     elif sweeps:
         ids, sums = merged(ctx, rows, param)
         copy(-1, out=(places := ctx.temporary([param.rows], "int32")))
@@ -183,18 +196,23 @@ def adagrad(ctx: jit.Context) -> None:
     update(ctx, ops.adagrad, adagrad_rule, "MomentOut")
 
 
+@jit.per_element
+def next_power(power: float, beta: float, due: bool | None) -> float:
+    return power * beta if due is None or due else power
+
+
 @jit.kernel(ops.adam)
 def adam(ctx: jit.Context) -> None:
     update(ctx, ops.adam, adam_rule, "Moment1Out", "Moment2Out", coasts=True)
     for slot, beta in (("Beta1PowOut", "beta1"), ("Beta2PowOut", "beta2")):
-        multiply(ctx.output(slot), ctx.attr(beta), out=ctx.output(slot))
+        next_power(ctx.output(slot), ctx.attr(beta), _condition(ctx), out=ctx.output(slot))
 
 
 @jit.per_element
-def successor(count: int) -> int:
-    return count + 1
+def successor(count: int, due: bool | None) -> int:
+    return count + 1 if due is None or due else count
 
 
 @jit.kernel(ops.increment, INTS)
 def increment(ctx: jit.Context) -> None:
-    successor(ctx.output("Out"), out=ctx.output("Out"))
+    successor(ctx.output("Out"), _condition(ctx), out=ctx.output("Out"))

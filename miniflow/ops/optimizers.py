@@ -1,7 +1,8 @@
 """Parameter updates. An output `SOut` replaces the input `S` in the scope, if that is a parameter.
 
 Every update first adds `weight_decay * p` to the gradient, where `p` is finite. A sparse gradient gives the
-same result as a dense one, unless `lazy` is set: then the rows that it lacks are left alone.
+same result as a dense one, unless `lazy` is set: then the rows that it lacks are left alone. Given When, one
+bool, an op changes nothing unless that is true, and takes a sparse gradient as a dense one.
 """
 
 from typing import Annotated
@@ -21,7 +22,16 @@ Decay = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
-def _check_update(param: Variable, grad: Variable, learning_rate: Variable, *moments: Variable) -> None:
+def _check_condition(when: Variable | None) -> None:
+    if when is not None:
+        same_dtype(when, among=["bool"])
+        agree(product(when.dims), 1)
+
+
+def _check_update(
+    param: Variable, grad: Variable, learning_rate: Variable, when: Variable | None, *moments: Variable
+) -> None:
+    _check_condition(when)
     same_dtype(param, grad, learning_rate, *moments)
     same_shape(param, grad, *moments)
     agree(product(learning_rate.dims), 1)
@@ -29,10 +39,15 @@ def _check_update(param: Variable, grad: Variable, learning_rate: Variable, *mom
 
 @op(outputs=["ParamOut"], no_grad=True)
 def sgd(
-    param: Variable, grad: Variable, learning_rate: Variable, weight_decay: Decay = 0.0, lazy: bool = False
+    param: Variable,
+    grad: Variable,
+    learning_rate: Variable,
+    weight_decay: Decay = 0.0,
+    lazy: bool = False,
+    when: Variable | None = None,
 ) -> Variable:
     """`p -= lr * g`. Without weight decay, a sparse gradient costs only its rows."""
-    _check_update(param, grad, learning_rate)
+    _check_update(param, grad, learning_rate, when)
     return param.updated()
 
 
@@ -46,9 +61,10 @@ def momentum(
     use_nesterov: bool = False,
     weight_decay: Decay = 0.0,
     lazy: bool = False,
+    when: Variable | None = None,
 ) -> tuple[Variable, Variable]:
     """`v = mu * v + g`, then `p -= lr * v`; with `use_nesterov`, `p -= lr * (g + mu * v)`."""
-    _check_update(param, grad, learning_rate, velocity)
+    _check_update(param, grad, learning_rate, when, velocity)
     return param.updated(), velocity.updated()
 
 
@@ -61,12 +77,13 @@ def adagrad(
     epsilon: Epsilon = 1e-6,
     weight_decay: Decay = 0.0,
     lazy: bool = False,
+    when: Variable | None = None,
 ) -> tuple[Variable, Variable]:
     """`m += g * g`, then `p -= lr * g / (sqrt(m) + epsilon)`.
 
     Without weight decay, a sparse gradient costs only its rows.
     """
-    _check_update(param, grad, learning_rate, moment)
+    _check_update(param, grad, learning_rate, when, moment)
     return param.updated(), moment.updated()
 
 
@@ -85,13 +102,14 @@ def adam(
     weight_decay: Decay = 0.0,
     decoupled: bool = False,
     lazy: bool = False,
+    when: Variable | None = None,
 ) -> tuple[Variable, Variable, Variable, Variable, Variable]:
     """Adam. The moments are running means of `g` and `g * g`; the powers start at `beta1` and `beta2`.
 
     `p -= lr * (m / (1 - Beta1Pow)) / (sqrt(v / (1 - Beta2Pow)) + epsilon)`, and then each power is
     multiplied by its beta. `decoupled` (AdamW) takes `lr * weight_decay * p` from `p` and leaves `g` alone.
     """
-    _check_update(param, grad, learning_rate, moment1, moment2)
+    _check_update(param, grad, learning_rate, when, moment1, moment2)
     same_dtype(param, beta1_pow, beta2_pow)
     agree(1, product(beta1_pow.dims), product(beta2_pow.dims))
     if np.array(max(beta1, beta2), param.dtype) == 1:
@@ -100,7 +118,8 @@ def adam(
 
 
 @op(no_grad=True)
-def increment(x: Variable) -> Variable:
+def increment(x: Variable, when: Variable | None = None) -> Variable:
     """X + 1, for a counter in the scope. The other ops of the step see the old value."""
     same_dtype(x, among=INTS)
+    _check_condition(when)
     return x.updated()
