@@ -30,7 +30,7 @@ from miniflow.jit import (
 )
 from miniflow.jit.standard import copy
 from miniflow.kernels.positions import first_row
-from miniflow.kernels.random import random_word
+from miniflow.kernels.random import random_word, seed_of
 from miniflow.kernels.sequence_matmul import cost_against
 from miniflow.kernels.softmax import reciprocal, shift_for
 from miniflow.ops import attention as ops
@@ -54,12 +54,13 @@ class Heads:
     ahead: int  # and after it
     masked: bool  # whether either is limited
     dropout_prob: float
+    flips: int  # in dropout's seed
 
 
 @jit.helper
-def dropout_factor(seed: Any, query: int, head: int, key: int, heads: Heads) -> float:
+def dropout_factor(seed: View, query: int, head: int, key: int, heads: Heads) -> float:
     """What dropout multiplies a weight by. `query` is a row of the whole batch, and `key` a position."""
-    word = random_word(seed[0], (query * heads.number + head) << 32 | key)
+    word = random_word(seed[0] ^ heads.flips, (query * heads.number + head) << 32 | key)
     return 0.0 if word < int(heads.dropout_prob * 2**32) else reciprocal(1.0 - heads.dropout_prob)
 
 
@@ -186,8 +187,9 @@ def _settings(ctx: jit.Context) -> tuple[jit.Tensor | None, float, Heads]:
     back = min((ctx.attr("window") or FAR + 1) - 1, FAR)
     ahead = 0 if ctx.attr("causal") else back
     widths, tile = (key_width, (v.width.size or 0) // shared), 64 if ctx.on_host else LANES
-    heads = Heads(number, number // shared, *widths, tile, back, ahead, ahead < FAR, probability)
-    return ctx.input("Seed") if probability else None, ctx.attr("scale") or key_width**-0.5, heads
+    seed, flips = seed_of(ctx) if probability else (None, 0)
+    heads = Heads(number, number // shared, *widths, tile, back, ahead, ahead < FAR, probability, flips)
+    return seed, ctx.attr("scale") or key_width**-0.5, heads
 
 
 def _inputs(ctx: jit.Context) -> tuple[jit.Tensor, jit.Tensor, jit.Tensor]:

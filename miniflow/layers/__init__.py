@@ -18,19 +18,19 @@ from miniflow.layers.arrays import (
     take_along_axis,
     where,
 )
-from miniflow.layers.dense import embedding, fc, layer_norm, prelu
-from miniflow.layers.models import (
-    dynamic_gru,
-    dynamic_lstm,
+from miniflow.layers.attention import (
     multi_head_attention,
+    sequence_attention,
     transformer_encoder,
     transformer_encoder_layer,
 )
+from miniflow.layers.dense import embedding, fc, layer_norm, prelu
+from miniflow.layers.losses import contrastive_loss, cross_entropy, sampled_softmax_loss
 from miniflow.layers.norms import batch_norm, rms_norm
 from miniflow.layers.ragged import sequence_conv, sequence_first_step, sequence_last_step, sequence_pad
 from miniflow.layers.random import dropout, normal_like, randint_like, uniform_like
+from miniflow.layers.recurrent import dynamic_gru, dynamic_lstm
 from miniflow.ops.activations import clip, cos, exp, gelu, log, relu, sigmoid, sqrt, tanh
-from miniflow.ops.attention import sequence_attention
 from miniflow.ops.axes import cast, drop_lod, stop_gradient, transpose
 from miniflow.ops.axiswise import cumsum, l2_normalize, log_softmax, topk
 from miniflow.ops.basic import add_n, fill_constant, fill_like, mean, reshape

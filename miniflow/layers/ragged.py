@@ -6,7 +6,7 @@ from miniflow.core.dtypes import FLOATS, INTS
 from miniflow.core.leaves import parameter
 from miniflow.core.program import current_program
 from miniflow.core.variable import Variable
-from miniflow.layers.dense import activate, add_bias, layer_name, width_of
+from miniflow.layers.dense import Activation, activate, add_bias, layer_name, width_of
 from miniflow.ops import padding, sequence_window
 from miniflow.ops.axes import cast
 from miniflow.ops.basic import fill_constant
@@ -45,7 +45,7 @@ def sequence_conv(
     filter_size: int = 3,
     *,
     padding_start: int | None = None,
-    act: str | None = None,
+    act: Activation = None,
     name: str | None = None,
     init: Any = None,
     bias: Variable | bool = True,

@@ -4,12 +4,13 @@ from typing import Annotated
 
 from pydantic import Field
 
-from miniflow.core.dims import Dim, agree, product
+from miniflow.core.dims import Dim, agree
 from miniflow.core.errors import InvalidError
 from miniflow.core.inference import side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.checks import rank, same_dtype, twin
+from miniflow.ops.random import check_seed
 
 MAX_HEAD_WIDTH = 512
 
@@ -59,8 +60,7 @@ def sequence_attention(
     agree(q.rows.parent, k.rows.parent)
     agree(k.rows, v.rows)
     if seed is not None:
-        same_dtype(seed, among=["int64"])
-        agree(product(seed.dims), 1)
+        check_seed(seed)
     elif dropout_prob:
         raise InvalidError("dropout_prob needs a Seed")
     side_outputs(Norms=q.like([q.rows, 2 * num_heads]))

@@ -40,7 +40,10 @@ def composite_arguments(name):
         "indices": mf.data("places", [1, 2], "int64"),
         "parameter": mf.parameter("p", [2]),
     }
+    arrays |= dict.fromkeys(["q", "k", "v", "query", "document", "logits"], rows)
     own = {
+        "L.cross_entropy": {"label": ids},
+        "L.sampled_softmax_loss": {"label": ids, "table": mf.parameter("table", [9, 12]), "num_samples": 3},
         "L.split": {"sections": 2, "axis": 1},
         "L.stack": {"xs": [rows], "axis": 1},
         "L.uniform_like": {"low": 0},

@@ -113,3 +113,17 @@ def test_a_window_hides_a_nan_on_both_sides():
         near = abs(np.arange(400) - 200) <= reach
         assert_allclose(result[~near], wanted[~near], atol=1e-12)
         assert np.isnan(result[near]).all()
+
+
+def test_dropout_on_the_weights_is_fair_and_the_same_backward(device):
+    q_lengths, k_lengths = [3, 100], [5, 20]
+    q, k, *_ = random_inputs(q_lengths, k_lengths)
+    k, v = k[:, :4], np.vstack([np.eye(n, 20) for n in k_lengths])  # so that the result is the weights
+    arguments = q, k, v, np.random.default_rng(1).normal(size=(103, 40)), q_lengths, k_lengths, False
+    results = attention(*arguments, dropout_prob=0.25, device=device)
+    kept = results[0].reshape(103, HEADS, 20) != 0
+    for result, expected in zip(results, reference(*arguments, factors=kept / 0.75), strict=True):
+        assert_allclose(result, expected, atol=1e-12)
+    assert kept[3:].mean() == pytest.approx(0.75, abs=0.03)
+    for axis in range(3):  # neighbouring queries, heads and keys are independent
+        assert np.diff(kept[3:], axis=axis).mean() == pytest.approx(2 * 0.75 * 0.25, abs=0.04)
