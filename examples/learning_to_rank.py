@@ -59,27 +59,18 @@ def read(path: Path) -> Queries:
 
 def standardize(x: mf.Variable) -> mf.Variable:
     """Give each feature mean 0 and variance 1 among the results of its own query."""
-    x -= L.sequence_expand_as(L.sequence_pool(x, "average"), x)
-    return x / L.sequence_expand_as(L.sqrt(L.sequence_pool(x * x, "average") + 1e-4), x)
-
-
-def ndcg(scores: mf.LoDTensor, labels: mf.LoDTensor) -> list[float]:
-    """NDCG@10 of each query; 0 for one with no relevant result."""
-    _, best = mf.evaluate(L.sequence_topk, scores, k=10)
-    figures = []
-    for top, label in zip(best.tolist(), labels.tolist(), strict=True):
-        gains, discounts = 2 ** np.ravel(label) - 1, 1 / np.log2(np.arange(len(top)) + 2)
-        ideal = np.sort(gains)[::-1][:10] @ discounts
-        figures.append(gains[np.ravel(top)] @ discounts / ideal if ideal else 0.0)
-    return figures
+    x -= L.sequence_expand_as(L.sequence_pool(x, "mean"), x)
+    return x / L.sequence_expand_as(L.sqrt(L.sequence_pool(x**2, "mean") + 1e-4), x)
 
 
 def train_and_judge(train: Queries, held_out: Queries) -> list[float]:
+    """NDCG@10 of each held-out query."""
     with mf.Program(seed=0) as program:
         features = mf.data("features", [-1, FEATURES], lod_level=1)
         label = mf.data("label", [-1, 1], lod_level=1)
         hidden = L.fc(L.dropout(standardize(features), DROPOUT), HIDDEN, "tanh")
         score = L.fc(hidden, 1, bias=False)
+        ndcg = L.ndcg(score, label, k=10)
         loss = L.mean(L.sequence_rank_loss(score, label, normalize=True))
         mf.optimizer.Adam(RATE).minimize(loss)
 
@@ -87,15 +78,15 @@ def train_and_judge(train: Queries, held_out: Queries) -> list[float]:
     for epoch in (progress := trange(EPOCHS, unit="epoch")):
         feeds = mf.batches(train, QUERIES_PER_BATCH, seed=epoch)
         progress.set_postfix(loss=np.mean([float(executor.run(program, feed, [loss])[0]) for feed in feeds]))
-    (scores,) = executor.run(program.clone(for_test=True), held_out, [score])
-    return ndcg(scores, held_out["label"])
+    (figures,) = executor.run(program.clone(for_test=True), held_out, [ndcg])
+    return np.ravel(figures).tolist()
 
 
 def cross_validate(queries: Queries, folds: int = 5) -> list[float]:
-    fold_of = np.arange(queries["label"].count) % folds
+    fold_of = np.arange(len(queries["label"])) % folds
 
     def part(chosen: np.ndarray) -> Queries:
-        return {name: column.take(np.flatnonzero(chosen)) for name, column in queries.items()}
+        return {name: column[chosen] for name, column in queries.items()}
 
     return [x for fold in range(folds) for x in train_and_judge(part(fold_of != fold), part(fold_of == fold))]
 

@@ -65,14 +65,12 @@ def encode(name: str, table: mf.Variable) -> mf.Variable:
     """A unit vector for each text."""
     ids = mf.data(name, [-1], "int64", lod_level=1)
     summed = L.sequence_pool(L.dropout(L.lookup_table(table, ids), DROPOUT), "sum")
-    return L.layer_norm(summed, scale=False, bias=False) / WIDTH**0.5
+    return L.l2_normalize(summed)
 
 
-def ndcg_at_10(scores: np.ndarray, relevant: np.ndarray) -> float:
-    discounts = 1 / np.log2(np.arange(2, 12))[: scores.shape[1]]
-    found = np.take_along_axis(relevant, np.argsort(-scores)[:, :10], axis=1) @ discounts
-    ideal = (np.arange(len(discounts)) < relevant.sum(axis=1, keepdims=True)) @ discounts
-    return float(np.mean(found / np.maximum(ideal, 1)))
+def as_lists(matrix: mf.Variable) -> mf.Variable:
+    """Each row as one sequence."""
+    return L.sequence_unpad(matrix, L.fill_like(matrix.astype("int64"), 1).sum(axis=1))
 
 
 def main(folder: Path, validate: bool) -> None:
@@ -81,33 +79,34 @@ def main(folder: Path, validate: bool) -> None:
     test, train = np.split(train, [len(train) // 5]) if validate else (read(folder, "test"), train)
     seen = sorted({feature for text in train[:, 0] for feature in features(text)})
     vocabulary = {feature: id for id, feature in enumerate(seen)}
-    documents, intents = as_ids(train[:, 0], vocabulary), np.unique(train[:, 1], return_inverse=True)[1]
+    numbers = np.unique([*train[:, 1], *test[:, 1]], return_inverse=True)[1]
+    documents, (intents, test_intents) = as_ids(train[:, 0], vocabulary), np.split(numbers, [len(train)])
     steps = -(-len(train) // BATCH)
 
     with mf.Program(seed=0) as program:
         table = mf.parameter("table", [len(vocabulary), WIDTH], init=mf.initializer.Normal(std=0.05))
-        scores = L.matmul(encode("query", table), encode("document", table), trans_y=True)
-        relevant = mf.data("relevant", [-1, -1])
-        wanted = relevant / L.reduce_sum(relevant, dim=1, keep_dim=True)
-        loss = L.mean(L.softmax_with_cross_entropy(SHARPNESS * scores, wanted, soft_label=True))
+        scores = encode("query", table) @ encode("document", table).T
+        relevant = mf.data("asked", [-1], "int64")[:, None] == mf.data("intent", [-1], "int64")
+        ndcg = L.ndcg(as_lists(scores), as_lists(relevant), k=10).mean()
+        loss = L.cross_entropy(SHARPNESS * scores, relevant / relevant.sum(axis=1, keepdims=True))
         mf.optimizer.Adam(mf.optimizer.cosine_decay(RATE, EPOCHS * steps)).minimize(loss)
 
     executor = mf.Executor("cpu")
     for _ in (progress := trange(EPOCHS, unit="epoch")):
         # Sorted by intent in two random orders, the questions line up in pairs of one intent.
         left, right = (np.lexsort([rng.random(len(train)), intents]) for _ in range(2))
-        pairs = {"query": documents.take(left), "document": documents.take(right), "intent": intents[left]}
-        losses = []
-        for feed in mf.batches(pairs, BATCH, seed=rng):
-            intent = np.asarray(feed.pop("intent"))
-            (value,) = executor.run(program, {**feed, "relevant": intent[:, None] == intent}, [loss])
-            losses.append(float(value))
-        progress.set_postfix(loss=np.mean(losses))
+        pairs = {"query": documents[left], "asked": intents[left]}
+        feeds = mf.batches(pairs | {"document": documents[right], "intent": intents[right]}, BATCH, seed=rng)
+        progress.set_postfix(loss=np.mean([float(executor.run(program, feed, [loss])[0]) for feed in feeds]))
 
-    feed = {"query": as_ids(test[:, 0], vocabulary), "document": documents}
-    (found,) = executor.run(program.clone(for_test=True), feed, [scores])
-    ndcg = ndcg_at_10(np.asarray(found), test[:, 1, None] == train[:, 1])
-    print(f"{'Validation' if validate else 'Test'} NDCG@10: {ndcg:.3f}")
+    feed = {
+        "query": as_ids(test[:, 0], vocabulary),
+        "asked": test_intents,
+        "document": documents,
+        "intent": intents,
+    }
+    (figure,) = executor.run(program.clone(for_test=True), feed, [ndcg])
+    print(f"{'Validation' if validate else 'Test'} NDCG@10: {float(figure):.3f}")
 
 
 if __name__ == "__main__":

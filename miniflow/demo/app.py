@@ -1,9 +1,9 @@
 """Train the ranker, judge it, and search with it."""
 
 import json
-import math
 import platform
 import textwrap
+from itertools import chain
 
 import numpy as np
 from tqdm import tqdm
@@ -32,16 +32,13 @@ class Search:
 
     def train(self) -> dict[str, float]:
         """Train the ranker, and return the mean reciprocal ranks on the test set."""
-        test = self.queries.take(self.test_set), self.documents.take(self.test_set)
-        pairs = {"query": self.queries.take(self.train_set), "document": self.documents.take(self.train_set)}
-        with tqdm(
-            desc="Training", total=EPOCHS * math.ceil(len(self.train_set) / BATCH), unit="batch"
-        ) as bar:
+        test = self.queries[self.test_set], self.documents[self.test_set]
+        pairs = {"query": self.queries[self.train_set], "document": self.documents[self.train_set]}
+        epochs = [mf.batches(pairs, BATCH, seed=epoch) for epoch in range(EPOCHS)]
+        with tqdm(chain(*epochs), "Training", sum(map(len, epochs)), unit="batch") as bar:
             untrained = mean_reciprocal_rank(self.ranker.scores(*test))
-            for epoch in range(EPOCHS):
-                for batch in mf.batches(pairs, BATCH, seed=epoch):
-                    bar.set_postfix_str(f"loss {self.ranker.learn(**batch):.3f}", refresh=False)
-                    bar.update()
+            for batch in bar:
+                bar.set_postfix_str(f"loss {self.ranker.learn(**batch):.3f}", refresh=False)
         return {
             "mrr": mean_reciprocal_rank(self.ranker.scores(*test)),
             "mrr_untrained": untrained,
@@ -53,8 +50,7 @@ class Search:
         queries = self.vocabulary.look_up(questions)
         best = np.argsort(-self.ranker.scores(queries, self.documents))[:, :count]
         return [
-            [self.functions[i] for i in row if length]
-            for row, length in zip(best, np.diff(queries.lod[0]), strict=True)
+            [self.functions[i] for i in row if len(words)] for row, words in zip(best, queries, strict=True)
         ]
 
 

@@ -10,12 +10,12 @@ BATCH = 128
 
 
 def encode(name: str, table: mf.Variable) -> mf.Variable:
-    """One vector for each text: the average of its words, weighted by what they are and where they stand."""
+    """A unit vector for each text: the sum of its words, weighted by what they are and where they stand."""
     words = L.lookup_table(table, mf.data(name, [-1], "int64", lod_level=1))
     attention = mf.parameter(f"{name}_attention", [WIDTH], init=0.0)
     importance = L.mv(L.add_position_encoding(words, alpha=0.03, beta=0.1), attention)
     weights = L.sequence_softmax(importance)
-    return L.sequence_pool(words * L.reshape(weights, [-1, 1]), "sum").named(f"{name}_vector")
+    return L.l2_normalize(L.sequence_pool(words * weights[:, None], "sum")).named(f"{name}_vector")
 
 
 class Ranker:
@@ -25,21 +25,15 @@ class Ranker:
             query, document = encode("query", table), encode("document", table)
             self.encoding = self.training.clone()
 
-            # A query should be closer to its own document than to a rival from the same batch.
-            rival = L.gather(document, mf.data("rival", [-1], "int64"))
-            wins = mf.data("wins", [-1, 1])
-            self.loss = L.mean(
-                L.rank_loss(wins, 10 * L.cos_sim(query, document), 10 * L.cos_sim(query, rival))
-            )
+            # A query should be closer to its own document than to the others of its batch.
+            self.loss = L.contrastive_loss(query, document, temperature=0.1).mean()
             mf.optimizer.Adagrad(0.1).minimize(self.loss)
 
         self.executor = mf.Executor(device)
 
     def learn(self, query: mf.LoDTensor, document: mf.LoDTensor) -> float:
         """Take one step on a batch of matching pairs, and return the loss."""
-        rival, wins = np.roll(np.arange(query.count), 1), np.ones((query.count, 1), np.float32)
-        feed = {"query": query, "document": document, "rival": rival, "wins": wins}
-        (loss,) = self.executor.run(self.training, feed, [self.loss])
+        (loss,) = self.executor.run(self.training, {"query": query, "document": document}, [self.loss])
         return float(loss)
 
     def scores(self, queries: mf.LoDTensor, documents: mf.LoDTensor) -> np.ndarray:
@@ -48,5 +42,4 @@ class Ranker:
 
     def _directions(self, name: str, texts: mf.LoDTensor) -> np.ndarray:
         feeds = mf.batches({name: texts}, BATCH, shuffle=False)
-        vectors = np.vstack([self.executor.run(self.encoding, feed, [f"{name}_vector"])[0] for feed in feeds])
-        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+        return np.vstack([self.executor.run(self.encoding, feed, [f"{name}_vector"])[0] for feed in feeds])

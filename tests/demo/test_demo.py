@@ -74,9 +74,9 @@ def test_terms_split_names_and_meet_abbreviations():
     assert vocabulary.look_up(["c z a", "z"]).tolist() == [[2, 0], []]
 
 
-def test_ties_and_nans_earn_no_rank():
+def test_ties_earn_the_rank_of_chance():
     assert mean_reciprocal_rank(np.array([[2.0, 1.0], [3.0, 0.0]])) == 0.75
-    assert mean_reciprocal_rank(np.zeros((4, 4))) == mean_reciprocal_rank(np.full((4, 4), np.nan)) == 0.25
+    assert mean_reciprocal_rank(np.zeros((4, 4))) == pytest.approx((1 + 1 / 2 + 1 / 3 + 1 / 4) / 4)
 
 
 def test_bm25_follows_its_formula():
