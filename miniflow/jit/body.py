@@ -146,8 +146,7 @@ def translate(
     parameters = tuple(
         a if isinstance(t, ViewType | NumberType) else None for a, t in zip(arguments, types, strict=True)
     )
-    where = f"{function.file}:{function.first_line}, in {function.name}"
-    scratch = translation.scratch
+    scratch, where = translation.scratch, function.where
     return Body(function.name, parameters, item, b.locals, scratch, b.block, results, in_lanes, where)
 
 

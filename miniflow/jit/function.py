@@ -40,6 +40,10 @@ class Function:
             _defined[name] = code
             registry.version += 1  # defined again, as in a notebook: plans may hold the old code
 
+    @property
+    def where(self) -> str:
+        return f"{self.file}:{self.first_line}, in {self.name}"
+
     @functools.cached_property
     def definition(self) -> ast.FunctionDef:
         source = textwrap.dedent("".join(inspect.getblock(self._lines[self.first_line - 1 :])))

@@ -6,7 +6,7 @@ from miniflow.jit.function import helper
 from miniflow.jit.language import View, lanes, local
 from miniflow.jit.standard import truncate
 
-RUN = 96  # so few are sorted quickest by comparing all pairs, in lanes
+RUN = 128  # so few are sorted quickest by comparing all pairs, in lanes
 Precedes = Callable[[float, float], bool]  # a helper: whether one value comes strictly before another
 
 
@@ -37,16 +37,19 @@ def _greater(a: float, b: float) -> bool:
 
 @helper
 def sort_run(x: View, first: int, stop: int, order: View, precedes: Precedes) -> None:
-    """Sort at most RUN indices into their own range of `order`, as far as that reaches."""
-    ranks = local(RUN)  # floats fill a vector as the values do
-    for i in lanes(first, stop):
-        value, rank = x[i], 0.0
+    """Sort at most RUN indices into their own range of `order`, as far as that reaches.
+
+    A value's rank is the number that precede it. Equal ones fill the places from there, in turn.
+    """
+    ranks, taken = local(RUN), local(RUN, dtype=int)
+    for i in lanes(stop - first):
+        value, ahead = x[first + i], 0.0  # a float fills a vector as the values do
         for j in range(first, stop):
-            other = x[j]
-            rank += 1.0 if precedes(other, value) or (j < i and not precedes(value, other)) else 0.0
-        ranks[i - first] = rank
+            ahead += 1.0 if precedes(x[j], value) else 0.0
+        ranks[i], taken[i] = ahead, 0
     for i in range(first, stop):
-        place = first + truncate(ranks[i - first])
+        rank = truncate(ranks[i - first])
+        place, taken[rank] = first + rank + taken[rank], taken[rank] + 1
         if place < order.size:
             order[place] = i
 

@@ -96,7 +96,7 @@ def ranks(x: In, out: Out, descending: bool):
 
 @pytest.mark.parametrize(("dtype", "descending"), [("float32", False), ("float64", True), ("int64", False)])
 def test_argsort_is_stable_and_puts_nans_last(dtype, descending, device):
-    lengths, rng = [*LENGTHS, 96, 97, 192, 193, 900], np.random.default_rng(0)
+    lengths, rng = [*LENGTHS, 128, 129, 256, 257, 1100], np.random.default_rng(0)
     values = [-3, 0, 1, 2**62, 2**62 + 1] if dtype == "int64" else [-np.inf, -0.0, 0.0, 1, 2, np.inf, np.nan]
     x = rng.choice(np.array(values, dtype), sum(lengths))
     got = run(lambda x, out: ranks(x, out, descending), x, device, lengths, check_bounds=True)

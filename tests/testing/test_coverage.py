@@ -141,3 +141,18 @@ def test_a_gradient_that_cannot_be_derived_is_skipped(dtype, reason, recwarn):
     assert [kernel.type for kernel in report.ran] == ["throwaway"]
     assert reason in report.skipped["throwaway_grad", "cpu", "float32", "plain", False]
     assert len(recwarn) == (dtype == "float32")
+
+
+@jit.per_row
+def squares_into(x: In, column: int, out: SharedOut):
+    out[jit.row(), column] = x[0] * x[0]
+
+
+def test_a_derived_gradient_may_copy_an_output_that_is_half_written():
+    def declare(x, out):
+        for column in range(2):
+            squares_into(x, column, out)
+
+    with throwaway_op(declare, lambda x: x.like([x.rows, 2])) as op:
+        report = check_op(op, [X], device="interpreter", dtype="float32", stretch=False)
+    assert [kernel.type for kernel in report.ran] == ["throwaway", "throwaway_grad"]

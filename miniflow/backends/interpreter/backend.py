@@ -90,12 +90,11 @@ class Step:
             interpreter.first_user.setdefault(storage, task)
 
     def __call__(self) -> None:
-        self.watch = Watch(self.routine.where)
+        self.watch = Watch(self.routine.where, self.routine.reads_anything)
         numbers = [np.frombuffer(self.words, dtype, 1, 8 * slot)[0] for dtype, slot in self.numbers]
+        numbers = [number if number.dtype.kind == "f" else int(number) for number in numbers]
         try:
-            failure = self.run(
-                self.watch, self.memory, *(n if n.dtype.kind == "f" else int(n) for n in numbers)
-            )
+            failure = self.run(self.watch, self.memory, *numbers)
         except MiniflowError as error:
             raise error.at(self.task.group and self.task.group.launches[0].operation) from None
         for slot, word in enumerate(failure or (), FAILURE):
@@ -125,12 +124,9 @@ class Tape:
 
     def __call__(self) -> None:
         """Unlike other back ends, this one can fail while it changes the state, so it must undo that."""
-        first, watched = (
-            self.next if self.words[RESUME] else 0,
-            [s for s in self.steps if isinstance(s, Step)],
-        )
+        watched = [step for step in self.steps if isinstance(step, Step)]
         try:
-            for number in range(first, len(self.steps)):
+            for number in range(self.next if self.words[RESUME] else 0, len(self.steps)):
                 self.steps[number]()
                 if self.words[FAILURE]:
                     self.next = number  # the CPU's tape then resumes within itself

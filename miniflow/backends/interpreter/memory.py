@@ -38,8 +38,8 @@ class Collisions:
 class Watch:
     """One run of a routine. An item is a call of its body."""
 
-    def __init__(self, where: str) -> None:
-        self.where = where  # of the body
+    def __init__(self, where: str, reads_anything: bool) -> None:
+        self.where, self.reads_anything = where, reads_anything  # as in the routine
         self.items, self.lanes = Collisions(), Collisions()
         self.private: list[Memory] = []
 
@@ -68,7 +68,7 @@ class Memory:
     def load(self, index: int, where: str) -> Any:
         if not 0 <= index < self.size:
             raise out_of_bounds(where or self.watch.where, index, self.size)
-        if not self.written[index]:
+        if not (self.written[index] or self.watch.reads_anything):
             raise AccessError(f"{where or self.watch.where}: {self.element(index)} is read, but is unwritten")
         if self.changes and where:
             self.touch(index, where, False)

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from miniflow.compiler.graph import Graph
-from miniflow.compiler.nodes import Group, Operand, Task
+from miniflow.compiler.nodes import Group, Launch, Operand, Task
 from miniflow.compiler.schedule import Item, Schedule
 from miniflow.compiler.sums import Sums
 from miniflow.core.dims import ONE, Dim, OffsetsOf, as_dim, product
 from miniflow.jit.builder import Region
+from miniflow.jit.standard import copy
 from miniflow.jit.tensor import Storage
 from miniflow.jit.tree import ZERO, Buffer, Expr, Routine, apply
 from miniflow.jit.views import Window
@@ -26,6 +27,7 @@ class WatchedRoutine(Routine):
     private: set[Buffer]  # the body's scratch, which each item finds unwritten
     shared: set[Buffer]  # the tensors that it writes, in which items may collide
     where: str  # of the body
+    reads_anything: bool  # whether it may read unwritten memory, as a derived gradient's snapshots do
 
 
 class WatchedSchedule(Schedule):
@@ -78,7 +80,10 @@ class WatchedSchedule(Schedule):
         private = self.private | set(b.locals) - {sum.part.buffer for sum in self.sums.accumulators}
         sizes = self.sizes()
         parts = [*symbols.parameters.values()], b.locals, b.block
-        return [self.task(WatchedRoutine(*parts, sizes, labels, private, shared, launch.body.where), ONE)]
+        routine = WatchedRoutine(
+            *parts, sizes, labels, private, shared, launch.body.where, _is_derived(launch)
+        )
+        return [self.task(routine, ONE)]
 
     def sizes(self) -> dict[Buffer, Expr]:
         symbols, sizes = self.symbols, dict[Buffer, Expr]()
@@ -91,6 +96,11 @@ class WatchedSchedule(Schedule):
                 for dims in views or [source.dims]:
                     sizes[buffer] = apply("max", sizes[buffer], symbols.width(product(dims)))
         return sizes
+
+
+def _is_derived(launch: Launch) -> bool:
+    forward = launch.operation and launch.operation.forward
+    return bool(forward and getattr(forward.op, "derived", False)) or launch.body.where == copy.where
 
 
 def _name_of(parameter: Window | Expr) -> str:
