@@ -1,13 +1,14 @@
 """A stable sort for `jit` bodies. It only compares the values and moves their indices."""
 
 from collections.abc import Callable
+from math import nan
 
 from miniflow.jit.function import helper
 from miniflow.jit.language import View, lanes, local
 from miniflow.jit.standard import truncate
 
 RUN = 128  # so few are sorted quickest by comparing all pairs, in lanes
-Precedes = Callable[[float, float], bool]  # a helper: whether one value comes strictly before another
+Precedes = Callable[[float, float], bool]  # a helper: `<` or `>`, with NaNs first or last
 
 
 @helper
@@ -41,12 +42,16 @@ def sort_run(x: View, first: int, stop: int, order: View, precedes: Precedes) ->
 
     A value's rank is the number that precede it. Equal ones fill the places from there, in turn.
     """
-    ranks, taken = local(RUN), local(RUN, dtype=int)
+    descending, nans_first = precedes(1.0, 0.0), precedes(nan, 0.0)  # so that a pair takes one comparison
+    ranks, taken, nans = local(RUN), local(RUN, dtype=int), 0
+    for i in lanes(first, stop):
+        nans += x[i] != x[i]
+    number_rank, nan_rank = float(nans * nans_first), float((stop - first - nans) * (not nans_first))
     for i in lanes(stop - first):
         value, ahead = x[first + i], 0.0  # a float fills a vector as the values do
         for j in range(first, stop):
-            ahead += 1.0 if precedes(x[j], value) else 0.0
-        ranks[i], taken[i] = ahead, 0
+            ahead += 1.0 if (x[j] > value if descending else x[j] < value) else 0.0
+        ranks[i], taken[i] = ahead + number_rank if value == value else nan_rank, 0
     for i in range(first, stop):
         rank = truncate(ranks[i - first])
         place, taken[rank] = first + rank + taken[rank], taken[rank] + 1
