@@ -96,8 +96,6 @@ def _converted(program: Program, value: Any, dtype: str) -> Variable:
         return program.append_op("fill_constant", {}, attrs)["Out"]
     if value.dtype == dtype:
         return value
-    if value.producer and _is_constant(value):  # from the numbers as they were given, and not as rounded
-        return program.append_op("constant", {}, {**value.producer.attrs, "dtype": dtype})["Out"]
     return program.append_op("cast", {"X": value}, {"dtype": dtype})["Out"]
 
 

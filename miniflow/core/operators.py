@@ -149,7 +149,7 @@ class Operators:
 
     def reshape(self: Any, *shape: int | Sequence[int]) -> Variable:
         """NumPy's `reshape`. A variable with a LoD must keep its rows."""
-        sizes: Any = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
+        sizes: Any = shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape
         if 0 in sizes:  # to the op, a 0 copies a size
             return _empty(self, sizes)
         out = apply_exactly("reshape", self, shape=sizes)

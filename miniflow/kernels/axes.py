@@ -9,7 +9,7 @@ import numpy as np
 
 from miniflow import jit
 from miniflow.core.dims import ONE, Dim, product
-from miniflow.core.dtypes import DTYPES, INTS
+from miniflow.core.dtypes import DTYPES, FLOATS, INTS
 from miniflow.core.lod import equal_lengths
 from miniflow.jit import In, Out, Shared, SharedOut, lanes, row
 from miniflow.jit.standard import copy, truncate
@@ -34,9 +34,11 @@ def to_integer(x: float, low: int, high: int) -> int:
 
 @jit.kernel(ops.cast, DTYPES)
 def cast(ctx: jit.Context) -> None:
-    x, out = ctx.input("X"), ctx.output("Out")
+    x, out, source = ctx.input("X"), ctx.output("Out"), ctx.operation.inputs["X"].producer
     if x.dtype == out.dtype:
         ctx.alias("Out", x)
+    elif source and source.op is ops.constant and (x.dtype, out.dtype) == FLOATS:
+        ctx.alias("Out", ctx.constant(source.attrs["values"], out.dtype))  # with all the digits it was given
     elif out.dtype in INTS:
         to_integer(x, np.iinfo(out.dtype).min, np.iinfo(out.dtype).max, out=out)
     else:

@@ -14,7 +14,7 @@ from miniflow.core.operands import Operand
 from miniflow.core.program import current_program
 from miniflow.core.variable import Parameter, Variable
 from miniflow.ops import arithmetic, indexing, state
-from miniflow.ops.checks import axis_of, axis_within_rows
+from miniflow.ops.checks import axis_within_rows
 from miniflow.ops.concat import concat
 
 
@@ -107,7 +107,11 @@ def stack(xs: Sequence[Operand], axis: int = 0) -> Variable:
     parts = _operands(*xs)
     if len({part.ndim for part in parts}) > 1:
         raise InvalidError(f"the shapes of {', '.join(map(repr, parts))} must agree")
-    axis = axis_of(parts[0][..., None], axis)
+    if not -parts[0].ndim - 1 <= axis <= parts[0].ndim:
+        raise InvalidError(f"a stack of {parts[0]!r} has no axis {axis}")
+    if (axis := axis % (parts[0].ndim + 1)) == 0:
+        for part in (part for part in parts if part.lod_level):
+            axis_within_rows(part, 0, "axis=1")
     return concat([part[*[slice(None)] * axis, None] for part in parts], axis)
 
 

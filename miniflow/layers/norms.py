@@ -3,11 +3,10 @@
 from numbers import Real
 
 from miniflow.core.errors import InvalidError
-from miniflow.core.leaves import parameter
 from miniflow.core.program import current_program
 from miniflow.core.variable import Variable
 from miniflow.layers.arrays import maximum
-from miniflow.layers.dense import layer_name, per_column, width_of
+from miniflow.layers.dense import layer_name, per_column, weight, width_of
 from miniflow.ops import axiswise
 from miniflow.ops.axes import stop_gradient
 from miniflow.ops.basic import fill_like
@@ -53,10 +52,8 @@ def batch_norm(
     with current_program(x, scale, bias) as program:
         factor = per_column(x, scale, "scale", f"{name}.scale", 1)
         shift = per_column(x, bias, "bias", f"{name}.bias", 0)
-        kept_mean, kept_variance = (
-            program.find(f"{name}.{role}") or parameter(f"{name}.{role}", [width], x.dtype, start, False)
-            for role, start in (("mean", 0), ("variance", 1))
-        )
+        kept_mean = weight(f"{name}.mean", [width], x.dtype, 0, trainable=False)
+        kept_variance = weight(f"{name}.variance", [width], x.dtype, 1, trainable=False)
         rows = range(x.ndim - 1)
         count = fill_like(x[..., :1], 1).sum()
         total, divisor = x.sum(rows), maximum(count, 1)

@@ -85,7 +85,7 @@ def getitem(x: Variable, key: Key) -> Variable:
     if len(key) - key.count(None) != x.ndim:
         raise InvalidError(f"the key must have an entry for each axis of {x!r}, but is {list(key)}")
     if x.lod_level and key[0] != WHOLE:
-        axis_within_rows(x, 0, "x[:, ...] to keep the rows, L.sequence_slice or L.sequence_first_step")
+        axis_within_rows(x, 0, "L.sequence_slice or L.sequence_first_step")
     dims, axes = list[Dim](), iter(x.dims)
     for entry in key:
         if entry is None:

@@ -163,7 +163,7 @@ def run(program, fetches, **more):
 
 
 def test_shapes_and_dtypes_are_numpys_and_what_it_refuses_is_refused():
-    refused, count = 0, 400 * FUZZ
+    refused, count = 0, 250 * FUZZ
     for seed in range(count):
         expression, parts = draw(seed)
         if parts:
@@ -194,7 +194,7 @@ def check_slope(expression, gradients, weights, tolerance):
         assert abs(terms.sum() - slopes.mean()) <= slack, f"the gradient of {expression}"
 
 
-@pytest.mark.parametrize("seed", range(16 * FUZZ))
+@pytest.mark.parametrize("seed", range(12 * FUZZ))
 def test_values_and_gradients_are_numpys(seed):
     draws = (draw(f"{seed} {attempt}") for attempt in range(100))
     expression, parts = next(

@@ -65,6 +65,13 @@ def test_a_constant_keeps_its_digits_and_gives_way_to_a_float_variable():
     ]
 
 
+def test_a_constant_has_a_gradient_in_any_dtype():
+    def slope(x):
+        return mf.gradients(x * (tenth := mf.constant([0.1])), tenth)[0]
+
+    assert mf.evaluate(slope, np.array([3.0])).tolist() == [3]
+
+
 @pytest.mark.parametrize(
     ("function", "x", "value", "gradient"),
     [
@@ -107,12 +114,12 @@ def test_a_long_running_sum_does_not_drift():
     assert_allclose(mf.evaluate(L.cumsum, np.full(10**6, 0.1, "float32")).data[-1], 1e5, 1e-7)
 
 
-def test_splitting_and_stacking_are_numpys(device):
+def test_splitting_and_stacking_are_numpys():
     def everything(xp, x):
         parts = xp.split(x, 2, -1)
         return [*xp.split(x, [1, -1, 9]), *(xp.stack(parts, axis) for axis in (0, 1, -1)), x[:, [3, -4]]]
 
-    assert_as_numpy(everything, np.arange(12, dtype="float32").reshape(3, 4), device=device)
+    assert_as_numpy(everything, np.arange(12, dtype="float32").reshape(3, 4))
 
 
 ROWS = ragged([[[1, 2]], [], [[3, 4], [6, 5]]])

@@ -29,10 +29,10 @@ def normalizer(shape, **options):
     return program, out, gradients
 
 
-def test_batch_norm_trains_on_its_batch_and_tests_on_its_statistics(device):
+def test_batch_norm_trains_on_its_batch_and_tests_on_its_statistics():
     x, weights = np.random.default_rng(0).normal(1e4, 2, (2, 5, 2, 3))
     program, out, gradients = normalizer([-1, 2, 3], momentum=0.75, epsilon=0.1)
-    executor, rows = mf.Executor(device), (0, 1)
+    executor, rows = mf.Executor(), (0, 1)
     got, d_x, d_scale = map(
         np.asarray, executor.run(program, {"x": x, "weights": weights}, [out, *gradients])
     )
@@ -68,18 +68,18 @@ def test_each_use_of_a_shared_batch_norm_counts():
     assert executor.scope["norm.mean"].tolist() == [(4 / 2 + 12) / 2]
 
 
-def draws(seed, dtype, device="cpu"):
+def draws(seed, dtype):
     """Two runs' uniform, normal and integer numbers."""
     with mf.Program(seed=seed) as program:
         x = mf.data("x", [-1], dtype)
         fetches = [L.uniform_like(x, 1, 3), L.normal_like(x, 1, 2), L.randint_like(x, -2, 3)]
-    executor = mf.Executor(device)
+    executor = mf.Executor()
     return [[*map(np.asarray, executor.run(program, {"x": np.zeros(40_000)}, fetches))] for _ in range(2)]
 
 
 @pytest.mark.parametrize("dtype", mf.FLOATS)
-def test_random_numbers_have_their_distributions(dtype, device):
-    (uniform, normal, integers), second = draws(0, dtype, device)
+def test_random_numbers_have_their_distributions(dtype):
+    (uniform, normal, integers), second = draws(0, dtype)
     assert (uniform.dtype, normal.dtype, integers.dtype) == (dtype, dtype, "int64")
     assert_allclose(np.quantile(uniform, [0, 0.25, 0.9, 1]), [1, 1.5, 2.8, 3], atol=0.02)
     assert_allclose(np.quantile(normal, [0.02275, 0.15866, 0.5, 0.97725]), [-3, -1, 1, 5], atol=0.1)

@@ -76,6 +76,7 @@ def check_call(op, case, random):
 
     targets = [slot for slot in op.outputs if outputs[slot].dtype in mf.FLOATS]
     wrt = [v for held in differentiable_inputs(operation).values() for v in held if v.dtype in mf.FLOATS]
+    wrt = [v for v in wrt if v.name in feed]  # and not the cast of a bool
     if not (op.maker and targets and wrt):
         return "answered"
     wrt = wrt if random.integers(8) else [pick(random, wrt)]

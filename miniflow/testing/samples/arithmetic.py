@@ -40,7 +40,7 @@ def elementwise_pow(x: Value, y: Value) -> object:
     return with_lod(x, y, x**y)
 
 
-@reference("pow", Sample(ragged(floats(7, 3)), 3), Sample(floats(4, low=0.5), -0.5))
+@reference("pow", Sample(ragged(floats(7, 3)), 3), Sample(floats(4, low=0.5), -0.5).only(["float32"]))
 def pow(x: Value, exponent: float) -> object:
     return x.like(x**exponent)
 

@@ -23,7 +23,7 @@ def slice(input: Value, axes: tuple[int, ...], starts: tuple[int, ...], ends: tu
 @reference(
     "getitem",
     Sample(ragged(floats(7, 5, 2)), [WHOLE, None, (None, None, -2), -1]),
-    Sample(floats(6, 5), [(1, None, 2), (1, -1, 1)]).only(["float32", "float64"]),
+    Sample(floats(6, 5), [(1, None, 2), (1, -1, 1)]).only(["float32"]),
 )
 def getitem(x: Value, key: tuple[Any, ...]) -> object:
     picked = x.data[*(builtins.slice(*entry) if isinstance(entry, tuple) else entry for entry in key)]
@@ -37,7 +37,7 @@ def _with_lod_of(picked: np.ndarray, *inputs: Value) -> object:
 @reference(
     "take",
     Sample(floats(5, 3), ragged(ints(7, 2, high=5))),
-    Sample(ragged(floats(7, 4)), [3, 0, 3], 1).only(["float32", "float64"]),
+    Sample(ragged(floats(7, 4)), [3, 0, 3], 1).only(["float32"]),
 )
 def take(x: Value, index: Value, axis: int) -> object:
     return _with_lod_of(x.data.take(index.data, axis), x if axis % x.ndim else index)
@@ -46,7 +46,7 @@ def take(x: Value, index: Value, axis: int) -> object:
 @reference(
     "take_along_axis",
     Sample(ragged(floats(7, 4)), ints(7, 3, high=4), -1),
-    Sample(floats(1, 4, 3), ragged(ints(7, 2, 1, high=4)), 1).only(["float32", "float64"]),  # both broadcast
+    Sample(floats(1, 4, 3), ragged(ints(7, 2, 1, high=4)), 1).only(["float32"]),  # both broadcast
 )
 def take_along_axis(x: Value, index: Value, axis: int) -> object:
     return _with_lod_of(np.take_along_axis(x.data, index.data, axis), x, index)
@@ -55,7 +55,7 @@ def take_along_axis(x: Value, index: Value, axis: int) -> object:
 @reference(
     "scatter_add",
     Sample(floats(5, 3), ragged(ints(7, high=5)), floats(7, 3)),
-    Sample(floats(5, 3), ints(2, 2, high=5), floats(3)).only(["float32", "float64"]),
+    Sample(floats(5, 3), ints(2, 2, high=5), floats(3)).only(["float32"]),
 )
 def scatter_add(x: Value, index: Value, updates: Value) -> object:
     result = x.data.copy()

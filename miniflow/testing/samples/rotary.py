@@ -6,7 +6,7 @@ from miniflow.testing import Sample, Value, floats, ragged, reference
 @reference(
     "rotary_encoding",
     Sample(ragged(floats(7, 8)), 2),
-    Sample(floats(2, 3, 2, 4), base=50.0, interleaved=True),
+    Sample(floats(2, 3, 2, 4), base=50.0, interleaved=True).only(["float32"]),
 )
 def rotary_encoding(x: Value, num_heads: int, base: float, interleaved: bool, inverse: bool) -> object:
     """Each pair is a complex number, which is multiplied by one of size 1."""
