@@ -41,6 +41,7 @@ VARIANTS = (
     Variant("with wide rows", stretching.with_wide_rows, stretched=True, own_plans=True),
     Variant("with long sequences", stretching.with_long_sequences, stretched=True),
 )
+HINT = " (if the op is not meant for those, have it refuse them, or pass stretch=False)"
 
 
 class KernelCheck:
@@ -114,9 +115,7 @@ class KernelCheck:
             if self.interpreted and self.kernels[0].device != "cpu" and isinstance(fault, KernelError):
                 raise DeviceError(f"it cannot be declared without its device ({fault})") from fault
             key = f"{type, self.backend.device.kind, self.dtype}, library {self.library!r}"
-            hint = "; if it does not take those, have the op refuse them" * bool(
-                variant and variant.stretched
-            )
+            hint = HINT if variant and variant.stretched else ""
             raise AssertionError(f"{key}: {fault}\non {title}{hint}:\n{case}") from fault.__cause__
 
     def check_case(

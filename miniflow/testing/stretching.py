@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -35,10 +36,12 @@ def with_long_sequences(case: Case) -> Iterator[Case]:
         *([tensor for tensor in ragged if len(tensor.data) == count] for count in sorted(rows, reverse=True)),
     )
     for chosen in filter(None, choices):
-        yield case.mapped(lambda tensor, chosen=chosen: _longer(tensor) if tensor in chosen else tensor)  # type: ignore[misc]
+        yield case.mapped(partial(_longer, chosen))
 
 
-def _longer(tensor: LoDTensor) -> LoDTensor:
+def _longer(chosen: list[LoDTensor], tensor: LoDTensor) -> LoDTensor:
+    if tensor not in chosen:
+        return tensor
     lengths = [*map(lengths_of, tensor.lod)]
     if lengths:
         lengths[-1][-1] += LONG
@@ -59,34 +62,43 @@ def _resized(case: Case, old: int, new: int) -> Iterator[Case]:
         lambda size, _: size == old and old > 1,
         lambda size, last: size == old and last,
     ]
-
-    def shape_of(tensor: LoDTensor) -> tuple[int, ...]:
-        first, last = case.is_batch(tensor), tensor.data.ndim - 1
-        sizes = enumerate(tensor.shape)
-        return tuple(n // old * new if axis >= first and rule(n, axis == last) else n for axis, n in sizes)
-
-    def resize(tensor: LoDTensor) -> LoDTensor:
-        data = _repeated(tensor.data, shape_of(tensor))
-        columns = (
-            data.dtype.kind == "i" and ((data >= 0) & (data < old)).all()
-        )  # perhaps; so keep them in range
-        return LoDTensor(data % min(new, old) if columns else data, tensor.lod)
-
     seen = [[tensor.shape for tensor in case.tensors]]
-    for rule in rules:  # noqa: B007
-        shapes = [*map(shape_of, case.tensors)]
+    for rule in rules:
+        shapes = [
+            tuple(
+                size // old * new
+                if axis >= case.is_batch(t) and rule(size, axis == t.data.ndim - 1)
+                else size
+                for axis, size in enumerate(t.shape)
+            )
+            for t in case.tensors
+        ]
         if shapes not in seen and max(map(math.prod, shapes)) <= MAX_ELEMENTS:
             seen.append(shapes)
-            yield case.mapped(resize)
+            yield _with_shapes(case, shapes)
+
+
+def _with_shapes(case: Case, shapes: list[tuple[int, ...]]) -> Case:
+    """Integers that could index an axis stay within it when it shrinks."""
+    shape_of = dict(zip(map(id, case.tensors), shapes, strict=True))
+    axes = [pair for t in case.tensors for pair in zip(t.shape, shape_of[id(t)], strict=True)]
+
+    def resize(tensor: LoDTensor) -> LoDTensor:
+        data = _repeated(tensor.data, shape_of[id(tensor)])
+        if data.dtype.kind == "i" and data.size and data.min() >= 0:
+            limits = [new for old, new in axes if new <= data.max() < old]
+            data = data % min(limits) if limits else data
+        return LoDTensor(data, tensor.lod)
+
+    return case.mapped(resize)
 
 
 def _repeated(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
     """Cut or repeated along each axis. Fractions shrink a little, at random, so that copies do not tie."""
     if shape == array.shape:
         return array
-    result = array[
-        np.ix_(*(np.arange(new) % max(old, 1) for new, old in zip(shape, array.shape, strict=True)))
-    ]
+    picks = (np.arange(new) % max(old, 1) for new, old in zip(shape, array.shape, strict=True))
+    result = array[np.ix_(*picks)]
     if array.dtype.kind == "f" and (array != np.floor(array)).any():
         result *= np.random.default_rng(array.size).uniform(0.9, 1, shape)
     return result

@@ -25,6 +25,7 @@ def test_it_trains_as_the_cpu_does():
     for size in 3, 9, 2:
         feed = ranker_batch(rng, size)
         assert_allclose(*(executor.run(program, feed, [loss])[0] for executor in executors), rtol=1e-4)
+    assert "watch.begin_item(" in executors[1].explain(program, [loss], "code")
 
 
 @jit.per_element

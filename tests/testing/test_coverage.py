@@ -156,3 +156,25 @@ def test_a_derived_gradient_may_copy_an_output_that_is_half_written():
     with throwaway_op(declare, lambda x: x.like([x.rows, 2])) as op:
         report = check_op(op, [X], device="interpreter", dtype="float32", stretch=False)
     assert [kernel.type for kernel in report.ran] == ["throwaway", "throwaway_grad"]
+
+
+@jit.per_row
+def looks_up(ids: In, table: Shared, out: Out):
+    for j in lanes(len(out)):
+        out[j] = table[ids[0], j]
+
+
+def test_ids_stay_within_a_table_that_is_made_narrow():
+    @mf.op(no_grad=True)
+    def embed(ids: mf.Variable, table: mf.Variable) -> mf.Variable:
+        return table.like([ids.rows, table.dims[1]])
+
+    jit.kernel(embed, "float32")(
+        lambda ctx: looks_up(ctx.input("Ids"), ctx.input("Table"), ctx.output("Out"))
+    )
+    try:
+        sample = np.array([7, 0, 5]), mf.testing.floats(8, 4)
+        report = check_op(embed, [sample], lambda ids, table: table[ids], device="interpreter")
+    finally:
+        mf.registry.remove_op("embed")
+    assert "with narrow rows" in report.tried

@@ -77,13 +77,11 @@ class WatchedSchedule(Schedule):
             if parameter and isinstance(given, Operand) and not given.discarded
         }
         shared = {symbols.whole(o.tensor).buffer for o in launch.operands if o.role.writes}
-        private = self.private | set(b.locals) - {sum.part.buffer for sum in self.sums.accumulators}
+        private = {*self.private, *b.locals} - {sum.part.buffer for sum in self.sums.accumulators}
         sizes = self.sizes()
         parts = [*symbols.parameters.values()], b.locals, b.block
-        routine = WatchedRoutine(
-            *parts, sizes, labels, private, shared, launch.body.where, _is_derived(launch)
-        )
-        return [self.task(routine, ONE)]
+        watched = sizes, labels, private, shared, launch.body.where, _is_derived(launch)
+        return [self.task(WatchedRoutine(*parts, *watched), ONE)]
 
     def sizes(self) -> dict[Buffer, Expr]:
         symbols, sizes = self.symbols, dict[Buffer, Expr]()
