@@ -19,6 +19,7 @@ from miniflow.testing.sampling import Case
 
 BUILT_IN = [op for op in mf.registry.ops.values() if op.infer.__module__.startswith("miniflow.")]
 OPS = {op.type: op for op in BUILT_IN if "Seed" not in op.slots or op.slots["Seed"].optional}
+del OPS["if_training"]  # one process's answer comes from a program for inference
 CASES = {type: [Case.of(op, sample) for sample in known(op)[0]] for type, op in OPS.items()}
 # Updates seldom fit a random value, and most collectives are refused or meant to differ from one process.
 ONLY_FIRST = {type for type, op in OPS.items() if op.infer.__module__.endswith(("optimizers", "collective"))}
