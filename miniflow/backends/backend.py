@@ -1,6 +1,7 @@
 """What a device's back end provides."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from miniflow.compiler.graph import Pass
@@ -24,10 +25,20 @@ class Frame(Protocol):
         ...
 
 
+@dataclass(eq=False)
+class While:
+    """Part of a tape that is played again and again, for as long as a word of the frame is not 0."""
+
+    word: int
+    waves: "Sequence[Wave | While]"
+
+
 class Backend:
     device: Device  # where its arrays live
     passes: Sequence[Pass] = ()  # its own, which get the groups just before they are lowered
     schedule: Callable[[Group], Schedule]
+    # Whether its tapes take a `While`, and its schedule a group's `loop`. If not, Python drives the steps.
+    runs_loops = False
 
     def source(self, routine: Routine) -> str:
         """The code that it generates for a routine."""

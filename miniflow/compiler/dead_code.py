@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from miniflow.compiler.graph import Graph
-from miniflow.compiler.nodes import Group, Launch, Node, Number, Operand
+from miniflow.compiler.nodes import Group, Launch, Loop, Node, Number, Operand
 from miniflow.jit.language import Out, SeqOut
 from miniflow.jit.tensor import Storage
 from miniflow.jit.views import Window
@@ -17,6 +17,7 @@ def drop_dead_code(graph: Graph) -> Graph:
 
     def live(node: Node) -> list:
         if isinstance(node, Group):
+            needed.update(node.loop.reads if node.loop else ())
             launches = [kept for launch in reversed(node.launches) for kept in live(launch)]
             return [replace(node, launches=launches[::-1])] if launches else []
         if node.writes and all(map(is_dead, node.writes)):
@@ -42,4 +43,10 @@ def drop_dead_code(graph: Graph) -> Graph:
             launch, arguments=(*map(argument, launch.arguments, launch.body.parameters),), results=results
         )
 
-    return graph.with_nodes([kept for node in reversed(graph.nodes) for kept in live(node)][::-1])
+    # A step also serves the steps after it, which come earlier in the list. So loops take several sweeps.
+    has_loops = any(isinstance(n, Loop) or (isinstance(n, Group) and n.loop) for n in graph.nodes)
+    while True:
+        count = len(needed)
+        nodes = [kept for node in reversed(graph.nodes) for kept in live(node)]
+        if not has_loops or len(needed) == count:
+            return graph.with_nodes(nodes[::-1])

@@ -1,6 +1,6 @@
 """The first stage: asks each needed operation's kernel for its nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 
 from miniflow.compiler.gradients import Backward, Forward, Slots
@@ -43,6 +43,7 @@ def declare(program: Program, fetches: Sequence[Variable], device: Device, libra
     operations, reached = program.needed([*fetches, *updates])
     recorder = Recorder(device, None if updates else Dim("whether the parameters are new"), operations)
     declaration = _Declaration(recorder, library, program.for_test, reached)
+    recorder.inline = declaration.inline
     for leaf in program.feeds + program.parameters:
         kind = "state" if isinstance(leaf, Parameter) else "feed"
         declaration.tensors[leaf] = Tensor.new(leaf.dims, leaf.dtype, kind, leaf)  # type: ignore[arg-type]
@@ -55,14 +56,19 @@ def declare(program: Program, fetches: Sequence[Variable], device: Device, libra
     return Graph(declaration.nodes, results, operations, declaration.tensors, recorder)
 
 
+def _differentiated(operations: Iterable[Operation]) -> set[Operation]:
+    """The forward operations whose gradients these derive."""
+    forwards = (operation.forward for operation in operations)
+    return {forward for forward in forwards if forward and getattr(forward.op, "derived", False)}
+
+
 class _Declaration:
     def __init__(self, recorder: Recorder, library: str, is_test: bool, reached: set[object]) -> None:
         self.recorder, self.library, self.is_test, self.reached = recorder, library, is_test, reached
         self.nodes: list[Node] = []
         self.tensors: dict[Variable, Tensor] = {}
         self.latest: dict[Variable, Tensor] = {}  # of each updated parameter: the next update starts from it
-        grad_ops = [operation for operation in recorder.operations if operation.forward]
-        self.differentiated = {op.forward for op in grad_ops if getattr(op.forward.op, "derived", False)}  # type: ignore[union-attr]
+        self.differentiated = _differentiated(recorder.operations)
         self.forwards: dict[Operation, Forward] = {}  # what the kernels of those declared
         self.derive = cache(derive)
 
@@ -97,6 +103,21 @@ class _Declaration:
         self.nodes.append(
             Demand([*operation.dims()])
         )  # only now: an output's size may come from a side output
+
+    def inline(self, operation: Operation, tensors: dict[Variable, Tensor], reached: set[object]) -> None:
+        """Add an operation from within another's kernel. `tensors` has its inputs, and gains its outputs."""
+        recorder = self.recorder
+        outer = self.nodes, recorder.nodes, recorder.operation
+        self.nodes = recorder.nodes
+        self.tensors.update(tensors)
+        self.reached.update(reached.intersection(flatten(operation.outputs)))
+        self.differentiated |= _differentiated(item for item in reached if isinstance(item, Operation))
+        try:
+            self.add(operation)
+        except Exception as error:
+            raise blamed(error, operation)  # noqa: B904
+        self.nodes, recorder.nodes, recorder.operation = outer
+        tensors.update({v: self.tensors[v] for v in flatten(operation.outputs) if v in self.tensors})
 
     def demand(self, inference: Inference) -> None:
         agreements = [Agreement(a, b, inference, a.ragged and b.ragged) for a, b in inference.agreements]

@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from miniflow.compiler.graph import Graph
-from miniflow.compiler.nodes import Bind, Call, Group, Launch, Node, Operand, commits
+from miniflow.compiler.nodes import Bind, Call, Group, Launch, Node, Operand, Repeat, commits
 from miniflow.compiler.sizes import Sizes
 from miniflow.jit.language import Out, Siblings
 from miniflow.jit.tensor import Storage
@@ -33,9 +33,7 @@ def hoist_preparations(graph: Graph) -> Graph:
     nodes: list[Node] = []
     front, early, late = 0, set[Storage](), set[Storage]()  # what moved launches write; what others touch
     for node in graph.nodes:
-        movable = (
-            isinstance(node, Launch) and not commits(node) and (node.rows.size == 1 or _runs_alone(node))
-        )
+        movable = isinstance(node, Launch) and not commits(node) and (node.rows.size == 1 or runs_alone(node))
         known = all(s in early or s.kind in ("state", "constant") for s in node.reads if s not in node.writes)
         if movable and known and late.isdisjoint(node.writes):
             nodes.insert(front, node)
@@ -43,7 +41,7 @@ def hoist_preparations(graph: Graph) -> Graph:
             early.update(node.writes)
         else:
             nodes.append(node)
-            front = len(nodes) if isinstance(node, Bind | Call) else front
+            front = len(nodes) if isinstance(node, Bind | Call | Repeat) else front
             late.update(node.reads, node.writes)
             early.difference_update(node.writes)
     return graph.with_nodes(nodes)
@@ -63,7 +61,7 @@ def fuse(graph: Graph) -> Graph:
     for node in graph.nodes:
         if not isinstance(node, Launch) or commits(node):
             fused.append(Group([node]) if isinstance(node, Launch) else node)
-            floor = len(fused) if isinstance(node, Bind) else floor
+            floor = len(fused) if isinstance(node, Bind | Repeat) else floor
             for accesses, storages in ((readers, node.reads), (writers, node.writes)):
                 for storage in storages:
                     accesses[storage].append(_Access(len(fused) - 1))
@@ -101,12 +99,12 @@ def _latest_group(fused: list[Node]) -> list[int]:
 
 
 def _admits(group: Node, launch: Launch, sizes: Sizes) -> bool:
-    if not isinstance(group, Group) or _runs_alone(launch) or _runs_alone(group.launches[-1]):
+    if not isinstance(group, Group) or group.loop or runs_alone(launch) or runs_alone(group.launches[-1]):
         return False
     return len(group.launches) < MAX_LAUNCHES and same_domain(group, launch, sizes)
 
 
-def _runs_alone(launch: Launch) -> bool:
+def runs_alone(launch: Launch) -> bool:
     """A scatter has its own order of rows, and a launch that states its cost has its own chunks."""
     return bool(launch.order or (launch.cost and launch.kind != "block"))
 

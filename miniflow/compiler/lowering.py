@@ -61,7 +61,7 @@ def _form(group: Group) -> tuple[Hashable, list[Source]]:
         )
         for n in group.launches
     )
-    return forms, list(values)
+    return (forms, group.loop, *map(form, group.operands if group.loop else ())), list(values)
 
 
 def _rebound(tasks: list[Task], values: dict[Source, Source], group: Group) -> list[Task]:

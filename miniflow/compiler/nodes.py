@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from miniflow.core.dims import Dim, OffsetsOf
+from miniflow.core.dims import ONE, Dim, OffsetsOf
 from miniflow.core.program import Operation
 from miniflow.jit.body import Body
 from miniflow.jit.language import Scatter, SeqSum, Shared, Siblings, View
@@ -169,11 +169,49 @@ class Bind:
 
 
 @dataclass(eq=False)
+class Running:
+    """The sequences that a loop runs along, longest first. So those still running are the first `count`."""
+
+    count: Dim
+    lengths: Tensor
+    rows: Dim  # of all steps together
+    stacked: set[Storage] = field(default_factory=set)  # of which a step touches only its sequences' own rows
+
+
+@dataclass(eq=False)
+class Loop:
+    """Starts a loop: the nodes up to its `Repeat` run for each `time` from 1 to `steps`, or `backward`.
+
+    A `Bind` follows it, for the sizes that depend on `time`. Where no loop runs, `time` is 0.
+    """
+
+    time: Dim
+    steps: Dim
+    backward: bool = False
+    running: Running | None = None
+    writes: list[Storage] = field(default_factory=list)
+
+    @property
+    def reads(self) -> list[Storage]:
+        return [self.running.lengths.storage] if self.running else []
+
+
+@dataclass(eq=False)
+class Repeat:
+    """Ends a step of the innermost loop; and the loop, if `more` is 0. No node moves across it."""
+
+    more: Dim = ONE
+    reads: list[Storage] = field(default_factory=list)
+    writes: list[Storage] = field(default_factory=list)
+
+
+@dataclass(eq=False)
 class Group:
     """Launches over the same rows that become one routine."""
 
     launches: list[Launch]
     private: frozenset[Storage] = frozenset()  # values that no other node touches
+    loop: Loop | None = None  # whose whole step this is: each block of rows then goes through all steps
 
     @property
     def rows(self) -> Dim:
@@ -182,11 +220,13 @@ class Group:
 
     @property
     def operands(self) -> list[Operand]:
-        return [operand for launch in self.launches for operand in launch.operands]
+        own = [Operand(self.loop.running.lengths, Shared)] if self.loop and self.loop.running else []
+        return [operand for launch in self.launches for operand in launch.operands] + own
 
     @property
     def reads(self) -> list[Storage]:
-        return [storage for launch in self.launches for storage in launch.reads]
+        own = self.loop.reads if self.loop else []
+        return [storage for launch in self.launches for storage in launch.reads] + own
 
     @property
     def writes(self) -> list[Storage]:
@@ -261,7 +301,7 @@ class Wave:
         return [storage for task in self.tasks for storage in task.writes]
 
 
-Node: TypeAlias = Launch | Copy | Call | Demand | Bind | Group | Wave
+Node: TypeAlias = Launch | Copy | Call | Demand | Bind | Loop | Repeat | Group | Wave
 
 
 def commits(node: Node | Task) -> bool:
@@ -272,6 +312,16 @@ def commits(node: Node | Task) -> bool:
 def ungrouped(nodes: Iterable[Node]) -> Iterator[Node]:
     for node in nodes:
         yield from node.launches if isinstance(node, Group) else [node]
+
+
+def loop_spans(nodes: Sequence[Node]) -> Iterator[tuple[int, int]]:
+    """The places of each Loop and its Repeat. Inner loops come first."""
+    starts: list[int] = []
+    for index, node in enumerate(nodes):
+        if isinstance(node, Loop):
+            starts.append(index)
+        elif isinstance(node, Repeat):
+            yield starts.pop(), index
 
 
 def dims_of(items: Iterable[object]) -> list[Dim]:

@@ -17,6 +17,7 @@ from miniflow.compiler.nodes import Group
 from miniflow.compiler.recompute import recompute
 from miniflow.compiler.schedule import Schedule
 from miniflow.compiler.sizes import bind_sizes
+from miniflow.compiler.steps import fuse_loops, hoist_invariants
 from miniflow.core.device import Device
 from miniflow.core.program import Program
 from miniflow.core.variable import Variable
@@ -28,6 +29,7 @@ class Target(Protocol):
     device: Device
     passes: Sequence[Pass]  # its own, which get the groups last
     schedule: Callable[[Group], Schedule]
+    runs_loops: bool
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ def passes(target: Target, options: Options) -> list[Pass]:
         launch_copies,
         drop_dead_code,
         commit_last,
+        hoist_invariants,
+        *([fuse_loops] if options.fuse and target.runs_loops else []),
         *([hoist_preparations, fuse, recompute, drop_dead_code] if options.fuse else [group_singly]),
         snapshot_state,
         *([mark_private] if options.fuse else []),

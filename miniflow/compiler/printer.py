@@ -11,9 +11,11 @@ from miniflow.compiler.nodes import (
     Demand,
     Group,
     Launch,
+    Loop,
     Node,
     Number,
     Operand,
+    Repeat,
     Wave,
     commits,
     ungrouped,
@@ -77,7 +79,12 @@ class _Printer:
                 yield f"demand {self.join(dict.fromkeys(wanted))}"
             case Bind(items, reads):
                 yield f"bind {self.join(items) or 'nothing more'} from {self.join(reads) or 'the feeds'}"
-            case Group(launches, private):
+            case Loop(time, steps, backward):
+                yield f"loop {self.show(time)} {'down from' if backward else 'up to'} {self.show(steps)}"
+            case Repeat(more):
+                yield "repeat" + f" while {self.show(more)}" * (more.size is None)
+            case Group(launches, private, loop):
+                yield from (f"{line}, for each block of:" for line in (self.lines(loop) if loop else ()))
                 hidden = self.join(storage for storage in dict.fromkeys(node.writes) if storage in private)
                 yield f"group by {node.items}{f', keeping {hidden} private' * bool(private)}:"
                 yield from (f"    {line}" for launch in launches for line in self.lines(launch))

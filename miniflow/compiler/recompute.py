@@ -54,7 +54,7 @@ class Recomputer:
                             rewritten.append(source.with_storages(here))
                             group.launches.insert(0, rewritten[-1])  # it may bring the group a LoD
                 rewritten.append(launch.with_storages(here))
-        return Group(rewritten)
+        return Group(rewritten, loop=original.loop)
 
     def recipe(self, storage: Storage, group: Group, here: dict[Storage, Storage]) -> list[Launch]:
         """The launches that make a value again, if they load no more wide rows than loading it would."""

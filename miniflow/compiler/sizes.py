@@ -1,13 +1,14 @@
 """The pass that says when each symbolic size is bound, and finds which sizes are equal.
 
-Sizes are bound in stages. The first follows from the feeds; each size that depends on data opens another.
+Sizes are bound in stages. The first follows from the feeds; each size that depends on data opens another,
+and so does each loop.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 
 from miniflow.compiler.graph import Graph
-from miniflow.compiler.nodes import Agreement, Bind, Call, Copy, Demand, Launch, Node, dims_of
+from miniflow.compiler.nodes import Agreement, Bind, Call, Copy, Demand, Launch, Loop, Node, Repeat, dims_of
 from miniflow.core.dims import Dim, as_dim
 from miniflow.core.errors import CompileError
 from miniflow.core.variable import Variable
@@ -71,6 +72,12 @@ class Sizes:
         self.stages[stage].items.append(dim)
         return stage
 
+    def open_loop(self, loop: Loop) -> Bind:
+        """The stage that each step binds anew."""
+        self._stage_of[loop.time] = len(self.stages)
+        self.stages.append(Bind([]))
+        return self.stages[-1]
+
     def agree(self, agreement: Agreement) -> None:
         first, second = agreement.first, agreement.second
         stages = self.need(first), self.need(second)
@@ -93,7 +100,7 @@ def bind_sizes(graph: Graph) -> Graph:
     written: set[Storage] = set()
     for node in graph.nodes:
         opened = len(sizes.stages)
-        for item in _needs(node):
+        for item in sizes_needed(node):
             sizes.need(item) if isinstance(item, Dim) else sizes.agree(item)
         for stage in sizes.stages[opened:]:
             if isinstance(node, Call) and any(s in node.writes and s not in written for s in stage.reads):
@@ -102,16 +109,21 @@ def bind_sizes(graph: Graph) -> Graph:
             nodes.append(stage)
         written.update(node.writes)
         nodes += [] if isinstance(node, Demand) else [node]
+        nodes += [sizes.open_loop(node)] if isinstance(node, Loop) else []
     return replace(graph, nodes=nodes, sizes=sizes)
 
 
-def _needs(node: Node) -> list[Dim | Agreement] | list[Dim]:
+def sizes_needed(node: Node) -> list[Dim | Agreement] | list[Dim]:
     match node:
         case Demand(items):
             return items
         case Launch():
             when = node.when and node.when[0]
             return dims_of((*node.arguments, *node.results, node.rows, when, node.cost))
+        case Loop():
+            return [node.steps]
+        case Repeat():
+            return [node.more]
         case Call(_, arguments):
             return dims_of(arguments)
     return dims_of([node.source]) if isinstance(node, Copy) else []

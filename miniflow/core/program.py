@@ -212,6 +212,19 @@ class Program:
             del self._variables[output], self._by_name[output.name]
         self.version += 1
 
+    def take_out(self, sources: Iterable[Variable]) -> list[Operation]:
+        """Remove these variables and all that depends on them. Returns the operations that went."""
+        gone, taken = set(sources), dict[Operation, None]()
+        for operation in self.operations:
+            if not gone.isdisjoint(flatten(operation.inputs) + flatten(operation.outputs)):
+                gone.update(flatten(operation.outputs))
+                taken[operation] = None
+        self.operations[:] = [operation for operation in self.operations if operation not in taken]
+        for variable in gone:
+            del self._variables[variable], self._by_name[variable.name]
+        self.version += 1
+        return list(taken)
+
     def append_op(
         self, type: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None
     ) -> Slots:

@@ -6,13 +6,15 @@ import re
 import reprlib
 import shutil
 import subprocess
+from collections.abc import Mapping
 from itertools import groupby
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from miniflow.core.variable import MAX_RANK, Parameter, Variable
 
 if TYPE_CHECKING:
     from miniflow.core.program import Operation, Program
+    from miniflow.core.subprogram import Subprogram
 
 # The fill of a role's nodes, and the colour of their lines.
 COLOURS = {
@@ -22,10 +24,11 @@ COLOURS = {
 }
 
 
-def _name(held: Variable | tuple[Variable, ...]) -> str:
+def _name(held: Variable | str | tuple[Variable | str, ...]) -> str:
     if isinstance(held, tuple):
         return f"[{', '.join(map(_name, held))}]"
-    return held.name if re.fullmatch(r"[\w.@/]+", held.name) else repr(held.name)
+    name = held if isinstance(held, str) else held.name
+    return name if re.fullmatch(r"[\w.@/]+", name) else repr(name)
 
 
 def _type(variable: Variable) -> str:
@@ -50,7 +53,35 @@ def _outputs(program: Program) -> dict[Operation | None, list[Variable]]:
     made: dict[Operation | None, list[Variable]] = {}
     for variable in program.variables:
         made.setdefault(variable.producer, []).append(variable)
+    for loop in (operation for operation in program.operations if _step(operation.attrs)):
+        saved = set(loop.inference.side_outputs.values())  # it offers every value of its step to backward
+        saved.difference_update(v for operation in program.operations for v in _inputs(operation))
+        made[loop] = [variable for variable in made[loop] if variable not in saved]
     return made
+
+
+def _inputs(operation: Operation) -> list[Variable]:
+    return [v for held in operation.inputs.values() for v in (held if isinstance(held, tuple) else [held])]
+
+
+def _step(attrs: Mapping[str, Any]) -> Subprogram | None:
+    return next((value for value in attrs.values() if hasattr(value, "statements")), None)
+
+
+def _step_lines(attrs: Mapping[str, Any]) -> list[str]:
+    """The step of a loop that has these attributes, as a function."""
+    if not (step := _step(attrs)):
+        return []
+    lines = []
+    for statement in step.statements:
+        arguments = [f"{slot}={_name(held)}" for slot, held in statement.inputs.items()]
+        arguments += [f"{name}={_shown(value)}" for name, value in statement.attrs.items()]
+        lines.append(
+            f"{', '.join(map(_name, statement.outputs.values()))} = {statement.type}({', '.join(arguments)})"
+        )
+        lines += _step_lines(statement.attrs)
+    lines.append(f"return {', '.join(map(_name, step.results))}")
+    return [f"  step({', '.join(map(_name, step.inputs))}):", *(f"    {line}" for line in lines)]
 
 
 def listing(program: Program) -> str:
@@ -66,6 +97,7 @@ def listing(program: Program) -> str:
             outputs = made.get(operation, [])
             call = f"{', '.join(map(_name, outputs))} = {operation.type}({', '.join(arguments)})"
             lines.append(f"  {call}  -> {', '.join(map(_type, outputs))}")
+            lines += [f"  {line}" for line in _step_lines(operation.attrs)]
     return "\n".join(lines)
 
 
@@ -95,15 +127,14 @@ def dot(program: Program) -> str:
             hidden = set(operation.inference.side_outputs.values())
             shown = [v for v in made.get(operation, ()) if v not in hidden]
             names = [v.name for v in shown if not v.name.startswith(operation.type) and role == "forward"]
-            label = _label(operation.type, *_attrs(operation), *names, *map(_type, shown))
+            step = _step(operation.attrs)
+            repeats = [f"| {statement.type} |" for statement in step.statements] if step else []
+            label = _label(operation.type, *_attrs(operation), *repeats, *names, *map(_type, shown))
             members.append(f'  {nodes[operation]} [label={label}, fillcolor="{fill}", color="{colour}"]')
         if members:
             lines += [f"subgraph cluster_{role} {{", f'  label="{role}"; color="{colour}"', *members, "}"]
     for operation in program.operations:
-        inputs = [
-            v for held in operation.inputs.values() for v in (held if isinstance(held, tuple) else [held])
-        ]
-        for source in dict.fromkeys(variable.producer or variable for variable in inputs):
+        for source in dict.fromkeys(variable.producer or variable for variable in _inputs(operation)):
             kept = operation.forward and getattr(source, "role", "forward") == "forward"
             style = 'style=dashed, color="#94a3b8"' if kept else f'color="{COLOURS[operation.role][1]}"'
             lines.append(f"{nodes[source]} -> {nodes[operation]} [{style}]")

@@ -34,6 +34,7 @@ class Recorder(Protocol):
     device: Device
     operations: Sequence[Operation]
     sparse: dict[Storage, SparseRows]
+    open_loops: int
     stale: Dim | None  # in a program that changes no state: 1 in a run whose parameters are new, else 0
 
     def call(
@@ -66,6 +67,16 @@ class Context(context.Context[Tensor]):
     def operations(self) -> Sequence[Operation]:
         """All that this run carries out."""
         return self._recorder.operations
+
+    @property
+    def recorder(self) -> Any:
+        """For the kernels of loops, which declare more than launches and calls."""
+        return self._recorder
+
+    @property
+    def in_loop(self) -> bool:
+        """Whether this operation is part of a loop's step, so that it runs many times on few rows."""
+        return self._recorder.open_loops > 0
 
     def when_changed(self, tensor: Tensor) -> Dim | None:
         """For a parameter that this program leaves alone: a size for `when=` that says it is new."""

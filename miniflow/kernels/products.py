@@ -122,6 +122,8 @@ def _panels_for(ctx: jit.Context, rows: Dim, y: jit.Tensor, transposed: bool, fu
         return packed(ctx, y, depth, columns, transposed, panel=panel), _sized(
             _at_least, rows, as_dim(FEW_ROWS)
         )
+    if ctx.in_loop:  # all steps share the packing
+        return packed(ctx, y, depth, columns, transposed, panel=panel), 1
     if fused and not transposed and (columns.size or 0) % 128:  # its rows lie well enough as they are
         return None, 0
     pays = _sized(_at_least, rows, as_dim((32 if transposed else 192) if fused else 2 * TILE_ROWS))

@@ -30,6 +30,7 @@ from miniflow.layers.norms import batch_norm, rms_norm
 from miniflow.layers.ragged import sequence_conv, sequence_first_step, sequence_last_step, sequence_pad
 from miniflow.layers.random import dropout, normal_like, randint_like, uniform_like
 from miniflow.layers.recurrent import dynamic_gru, dynamic_lstm
+from miniflow.loops import beam_search, scan
 from miniflow.ops.activations import clip, cos, exp, gelu, log, relu, sigmoid, sqrt, tanh
 from miniflow.ops.axes import cast, drop_lod, stop_gradient, transpose
 from miniflow.ops.axiswise import cumsum, l2_normalize, log_softmax, topk

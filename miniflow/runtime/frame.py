@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from miniflow.backends.backend import HEADER
+from miniflow.backends.backend import FAILURE, HEADER
 from miniflow.compiler.nodes import FirstFailure, Number, Source, Task, WithLoD
 from miniflow.core.device import CPU, Device, to_host
 from miniflow.core.dims import Dim, OffsetsOf
@@ -76,6 +76,12 @@ class Frame:
 
     def slots(self, task: Task) -> Sequence[int]:
         return self._task_slots[task]
+
+    def handle_failure(self) -> None:
+        """Raise for the failure that a task has reported, or else mend it, so that its tape can go on."""
+        words = self.words
+        self.handlers[words[FAILURE]](words[FAILURE + 1], words[FAILURE + 2])
+        words[FAILURE] = 0
 
     def set_array(self, storage: Storage, array: Array) -> None:
         self.arrays[storage] = array

@@ -81,9 +81,14 @@ class Arena:
 
 
 class Layout:
-    """The places in an arena of the temporaries whose sizes one stage settles."""
+    """The places in an arena of the temporaries whose sizes one stage settles.
 
-    def __init__(self, frame: Frame, arena: Arena, lifetimes: dict[Storage, tuple[int, int]]) -> None:
+    `in_loop`, sizes rise and fall within every run, so memory stays as large as the largest step needed.
+    """
+
+    def __init__(
+        self, frame: Frame, arena: Arena, lifetimes: dict[Storage, tuple[int, int]], in_loop: bool = False
+    ) -> None:
         self.frame, self.arena, self.size = frame, arena, 0
         self.lifetimes = lifetimes  # in order of first use
         self.capacities: dict[Dim, Capacity] = {}
@@ -95,7 +100,7 @@ class Layout:
             unit = fixed_bytes(storage)
             if dim not in self.capacities:
                 self.capacities[dim] = Capacity(frame, dim)
-            self.capacities[dim].unit += unit
+            self.capacities[dim].unit += 0 if in_loop else unit
             self.units[storage] = dim, unit
 
     def tests(self) -> list[Action]:

@@ -4,13 +4,14 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import groupby
 from typing import Any
 
-from miniflow.backends.backend import FAILURE, RESUME, Backend
+from miniflow.backends.backend import FAILURE, RESUME, Backend, While
 from miniflow.backends.cpu.backend import CPU_BACKEND
 from miniflow.compiler.graph import Graph
-from miniflow.compiler.nodes import Bind, Call, Wave, commits, dims_of
+from miniflow.compiler.nodes import Bind, Call, Loop, Repeat, Wave, commits, dims_of, loop_spans
 from miniflow.core.dims import Dim
 from miniflow.core.dtypes import Array
 from miniflow.core.errors import NotFoundError, blamed, not_found
@@ -21,11 +22,12 @@ from miniflow.core.tensor import LoDTensor
 from miniflow.jit.tensor import Storage
 from miniflow.runtime.feeds import Feed
 from miniflow.runtime.frame import Frame
+from miniflow.runtime.loops import Repeated, loop_actions, repeat_calls
 from miniflow.runtime.memory import Fetch, Layout, Result, Table, Workspace, fixed_bytes, room_for_offsets
 from miniflow.runtime.native_run import joined
 from miniflow.runtime.sizes import HostWave, comparison, computation
 
-Action = Wave | Call | Callable[[], object]
+Action = Wave | Call | Repeated | Callable[[], object]
 
 
 @dataclass
@@ -86,7 +88,14 @@ class Plan:
                 lifetimes[storage] = lifetimes.get(storage, (index,))[0], index
         for result in graph.results:
             lifetimes.setdefault(result.storage, (0, 0))
-        return lifetimes
+        for start, end in loop_spans(graph.nodes):  # what a step does not size itself may outlast the step
+            own_stage = graph.sizes.need(graph.nodes[start].time)  # type: ignore[union-attr]
+            for storage in (
+                storage for node in graph.nodes[start:end] for storage in node.reads + node.writes
+            ):
+                if graph.sizes.need(*storage.dims) < own_stage:
+                    lifetimes[storage] = min(lifetimes[storage][0], start), max(lifetimes[storage][1], end)
+        return dict(sorted(lifetimes.items(), key=lambda item: item[1][0]))
 
     def _actions(
         self,
@@ -115,14 +124,22 @@ class Plan:
                 if storage not in self.kept.arrays:
                     self.kept.arrays[storage] = frame.device.allocate(fixed_bytes(storage))
                 frame.set_array(storage, self.kept.arrays[storage])
+        looped = {node for start, end in loop_spans(graph.nodes) for node in graph.nodes[start:end]}
         for stage, members in temporaries.items():
-            self._owned.append(layout := Layout(frame, self.workspace.arenas[stage], members))
+            layout = Layout(frame, self.workspace.arenas[stage], members, sizes.stages[stage] in looped)
+            self._owned.append(layout)
             sizes.need(*layout.capacities)
             reserving[stage][:0] = layout.tests()
         actions: list[Action] = []
+        open_loops: list[tuple[Loop, int]] = []  # each with the place of its step's first action
         for node in graph.nodes:
             if isinstance(node, Bind):
                 actions += self._binding(node, graph) + reserving[sizes.stages.index(node)]
+            elif isinstance(node, Loop):
+                open_loops.append((node, len(actions)))
+            elif isinstance(node, Repeat):
+                loop, first = open_loops.pop()
+                actions[first:] = loop_actions(frame, loop, actions[first:], node)
             else:
                 actions.append(self._caller(node) if isinstance(node, Call) else node)  # type: ignore[arg-type]
         return early, actions
@@ -151,26 +168,37 @@ class Plan:
 
         return Call(run, (), call.reads, call.writes, operation, call.harmless)
 
-    def _calls(self, actions: list[Action]) -> list[Callable[[], object]]:
+    def _calls(self, actions: list[Action], is_step: bool = False) -> list[Callable[[], object]]:
         """Consecutive waves of one back end become a tape. It shares the frame, so that must be complete."""
         backend, calls, commit = self.backend, list[Callable[[], object]](), None
 
         def backend_of(action: Action) -> Backend | None:
             on_host = isinstance(action, HostWave) and backend.device.xp is not CPU_BACKEND.device.xp
-            return CPU_BACKEND if on_host else backend if isinstance(action, Wave) else None
+            return CPU_BACKEND if on_host else backend if isinstance(action, Wave | While) else None
 
-        for runner, run in groupby(actions, backend_of):
+        def taped(action: Any) -> Any:
+            if not (isinstance(action, Repeated) and backend.runs_loops):
+                return action
+            step = [*map(taped, action.actions)]
+            return While(action.word, step) if all(backend_of(part) is backend for part in step) else action
+
+        for runner, run in groupby(map(taped, actions), backend_of):
             alike: list[Any] = list(run)
             if runner:
-                commit = len(calls) if commit is None and any(map(commits, alike)) else commit
+                writes_state = any(commits(wave) for wave in alike if isinstance(wave, Wave))
+                commit = len(calls) if commit is None and writes_state else commit
                 calls.append(runner.tape(alike, self.frame))
                 continue
             for action in alike:
+                if isinstance(action, Repeated):
+                    step = self._calls(action.actions, is_step=True)
+                    calls.append(partial(repeat_calls, self.frame, action.word, step))
+                    continue
                 calls += [] if getattr(action, "harmless", False) else backend.wait()
                 calls.append(getattr(action, "function", action))
         if commit is not None and commit + 1 < len(calls):  # a profile has calls between the commit's waves
             calls[commit:] = [_AllOrNone(calls[commit:])]
-        return calls + backend.wait()
+        return calls if is_step else calls + backend.wait()
 
     def run(self, program: Program, feed: Mapping[str, Any], scope: Scope | None) -> list[LoDTensor]:
         """Without a scope, it reads the arrays that were last attached, and needs no lock."""
@@ -194,9 +222,8 @@ class Plan:
             words[FAILURE] = words[RESUME] = words[frame.steps_done] = 0
             for call in self.calls:
                 call()
-                while code := words[FAILURE]:
-                    frame.handlers[code](words[FAILURE + 1], words[FAILURE + 2])
-                    words[FAILURE] = 0
+                while words[FAILURE]:
+                    frame.handle_failure()
                     call()
             self.kept.changes = self.changes
             return frame.fetched.copy()

@@ -58,6 +58,15 @@ def native_check(
     return _on_tape(frame, routine, sources, 0, remedy)
 
 
+def native_assignment(
+    frame: Frame, slot: int, function: Callable[..., int], sources: Sequence[object]
+) -> HostWave:
+    """A task that gives a word the value of a function that cannot fail. An integer source is a slot."""
+    routine = _routine(function, sources)
+    assert routine
+    return _on_tape(frame, routine, sources, slot, tuple)
+
+
 def computation(
     frame: Frame, dim: Dim, sources: list[object], find_memory: Callable[[Frame, Dim], Action]
 ) -> list[Action]:

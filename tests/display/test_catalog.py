@@ -47,6 +47,9 @@ def composite_arguments(name):
         "L.split": {"sections": 2, "axis": 1},
         "L.stack": {"xs": [rows], "axis": 1},
         "L.uniform_like": {"low": 0},
+        "L.scan": {"step": lambda h, x: (h + x, h), "init": (row := mf.data("row", [1, 12])), "xs": rows},
+        "L.beam_search": {"step": lambda h, _: (h, h), "init": row, "start_id": 0, "end_id": 1}
+        | {"beam_size": 2, "max_length": 3},
     }
     return {"x": rows, "input": rows, "ids": ids} | numbers | arrays | own.get(name, {})
 
@@ -79,7 +82,8 @@ def test_a_function_takes_the_arguments_shown(name):
         assert program.operations
 
 
-@pytest.mark.parametrize("type", BY_SLOT)
+# The page shows no optional slots, and the steps in the loops' samples need one.
+@pytest.mark.parametrize("type", sorted(BY_SLOT.keys() - {"scan", "beam_search"}))
 def test_a_call_by_slot_runs_as_shown(type):
     op = mf.registry.op(type)
     with mf.Program():

@@ -2,14 +2,14 @@
 
 import ctypes
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from miniflow.backends.backend import Backend, Frame
+from miniflow.backends.backend import FAILURE, Backend, Frame, While
 from miniflow.backends.cpu import machine_code, pool, tape
 from miniflow.backends.cpu.intrinsics import of_address
 from miniflow.backends.cpu.schedule import CpuSchedule
-from miniflow.compiler.nodes import Wave
+from miniflow.compiler.nodes import Task, Wave
 from miniflow.core.device import CPU
 from miniflow.jit.tree import Routine
 
@@ -17,23 +17,43 @@ from miniflow.jit.tree import Routine
 class CpuBackend(Backend):
     device = CPU
     schedule = CpuSchedule
+    runs_loops = True
 
     def source(self, routine: Routine) -> str:
         return machine_code.source(routine)
 
-    def tape(self, waves: Sequence[Wave], frame: Frame) -> Callable[[], object]:
-        codes = machine_code.load(task.routine for wave in waves for task in wave.tasks)
+    def tape(self, waves: Sequence[Wave | While], frame: Frame) -> Callable[[], object]:
+        codes = machine_code.load(task.routine for task in _tasks(waves))
         words = [pool.handle(), ctypes.addressof(ctypes.c_char.from_buffer(frame.memory))]
         words += [0] * (tape.TASKS // 8 - len(words))
         slots = []
-        for wave in waves:
+
+        def record(wave: Wave | While) -> None:
+            if isinstance(wave, While):
+                start = len(words)
+                words.extend((tape.JUMP, wave.word, 0))
+                for inner in wave.waves:
+                    record(inner)
+                words.extend((tape.JUMP, FAILURE, 8 * (start - len(words))))  # FAILURE is 0 while a tape runs
+                words[start + tape.DISTANCE // 8] = 8 * (len(words) - start)
+                return
             for index, task in enumerate(wave.tasks):
                 slots.append(array("q", frame.slots(task)))
-                words += codes[task.routine].address, slots[-1].buffer_info()[0], len(wave.tasks) - index
+                words.extend(
+                    (codes[task.routine].address, slots[-1].buffer_info()[0], len(wave.tasks) - index)
+                )
+
+        for wave in waves:
+            record(wave)
         play = ctypes.CFUNCTYPE(None)(machine_code.load_own(of_address, tape.play).address)
         call = partial(play, (ctypes.c_int64 * (len(words) + 1))(*words))
         vars(call)["keeps_alive"] = slots, codes, frame.memory
         return call
+
+
+def _tasks(waves: Sequence[Wave | While]) -> Iterator[Task]:
+    for wave in waves:
+        yield from _tasks(wave.waves) if isinstance(wave, While) else wave.tasks
 
 
 CPU_BACKEND = CpuBackend()

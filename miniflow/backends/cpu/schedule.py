@@ -9,7 +9,7 @@ import numpy as np
 from miniflow.backends.cpu import pool
 from miniflow.backends.cpu.product import ROWS
 from miniflow.backends.cpu.tape import THREAD_WORK
-from miniflow.compiler.nodes import Group, Source, Task
+from miniflow.compiler.nodes import Group, Loop, Source, Task
 from miniflow.compiler.schedule import Item, Schedule, count_below
 from miniflow.compiler.sums import Accumulator, Sums
 from miniflow.core.dims import ONE, Dim, as_dim, product
@@ -23,8 +23,9 @@ from miniflow.jit.tree import CHUNK, CHUNKS, INT, WORKER, ZERO, Buffer, Expr, Ro
 MAX_CHUNKS = 64
 PLAIN_TERMS = 2048  # that a `lanes` loop adds without compensation
 BLOCK_ELEMENTS = 8192  # a block of rows holds about this many of its widest value, to stay in the first cache
-PRODUCT_ELEMENTS = 49152  # and with products, about this many of all its values, to stay in the second
+PRODUCT_ELEMENTS = 2**17  # and with products, about this many of all its values, to stay in the second
 PARTIAL_ELEMENTS = 2**19  # in all chunks' totals of a group's products
+LOOP_ROWS = 8 * ROWS  # the most sequences that one thread takes through a loop together
 
 
 def _work(rows: int, sequences: int, per_row: int, when: int, runs_if: int) -> int:
@@ -55,15 +56,30 @@ def _scratch_rows(longest: int, block: int) -> int:
     return longest + block
 
 
+def _loop_block(sequences: int, least_blocks: int) -> int:
+    """Whole tiles of `dot`, but enough blocks that threads can even out their lengths."""
+    tiles = (sequences + ROWS * least_blocks - 1) // (ROWS * least_blocks)
+    return ROWS // 2 if sequences <= 2 * ROWS else min(tiles * ROWS, LOOP_ROWS)
+
+
+def _loop_chunks(sequences: int, block: int) -> int:
+    return (sequences + block - 1) // block
+
+
 class CpuSchedule(Schedule):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         self.copies_sequence_rows = not any(launch.body.effects.can_fail for launch in group.launches)
         self.work, self.chunks = _shares(group)
+        if group.loop:
+            self.loop_block = group.rows.derive(_loop_block, group.rows, as_dim(_least_blocks(group)))
+            self.chunks = group.rows.derive(_loop_chunks, group.rows, self.loop_block)
         self.sums = Sums(self.symbols, group, self.chunks)
         widths = {o.storage: o.tensor.width.size or 0 for o in group.operands if o.role.part == "own"}
-        if group.has_blocks:
-            self.block_rows = min(max(PRODUCT_ELEMENTS // max(sum(widths.values()), 1) // 24, 2), 8) * 24
+        if group.loop:
+            self.block_rows = LOOP_ROWS
+        elif group.has_blocks:
+            self.block_rows = min(max(PRODUCT_ELEMENTS // max(sum(widths.values()), 1) // 24, 4), 8) * 24
         else:
             widest = max((width for width in widths.values() if WIDE <= width <= MAX_LOCAL), default=1)
             self.block_rows = max(min(BLOCK_ELEMENTS // widest, 1024), 8)
@@ -90,6 +106,9 @@ class CpuSchedule(Schedule):
         return [self.b.let(apply("div", total * (CHUNK + end), CHUNKS)) for end in (0, 1)]
 
     def blocks(self, emit: Callable[[Item], None]) -> None:
+        if self.group.loop:
+            self.steps(self.group.loop, emit)
+            return
         b, rows = self.b, self.symbols.size(self.group.rows)
         flat = any(launch.kind == "flat" for launch in self.group.launches)
         unit = ROWS if self.group.has_blocks else 16 if flat else 1  # whole tiles, or aligned vectors
@@ -99,6 +118,20 @@ class CpuSchedule(Schedule):
         )
         with b.loop(first, last, self.block_rows) as start:
             emit(Item(start, b.let(apply("min", start + self.block_rows, last))))
+
+    def steps(self, loop: Loop, emit: Callable[[Item], None]) -> None:
+        """A chunk is one block of sequences. Its items are those still running, at each step in turn."""
+        assert loop.running
+        b, symbols = self.b, self.symbols
+        whole, size = symbols.whole(loop.running.lengths), symbols.size(self.loop_block)
+        lengths, first = Region(whole.buffer, whole.offset, None, whole.size), b.let(CHUNK * size)
+        last, end = b.let(apply("min", first + size, whole.size)), b.variable(first + 1)
+        longest = b.load(lengths, first)
+        with b.loop(0, longest) as done:
+            time = symbols.parameters[loop.time] = b.let(longest - done if loop.backward else done + 1)
+            b.assign(end, symbols.call(_running_end, lengths, end, last, time))
+            emit(Item(first, b.let(end)))
+        del symbols.parameters[loop.time]
 
     def sequences(self, emit: Callable[[Item], None]) -> None:
         """Chunks get equal shares of rows plus sequences, however the lengths fall."""
@@ -186,7 +219,8 @@ def _shares(group: Group) -> tuple[Dim, Dim]:
     sequences = rows.parent if group.items == "sequences" else as_dim(0)
     conditions = {launch.when for launch in group.launches}
     when, runs_if = (len(conditions) == 1 and conditions.pop()) or (ONE, True)
-    work = rows.derive(_work, rows, sequences, per_row, when, as_dim(runs_if))
+    all_rows = group.loop.running.rows if group.loop and group.loop.running else rows
+    work = rows.derive(_work, all_rows, sequences, per_row, when, as_dim(runs_if))
     if group.has_blocks:
         partials = as_dim(sum(o.tensor.size.size or 0 for o in operands if o.role is Sum))
         return work, rows.derive(
@@ -194,6 +228,12 @@ def _shares(group: Group) -> tuple[Dim, Dim]:
         )
     least_rows = as_dim(8 if any(operand.role.sums for operand in operands) else 1)
     return work, rows.derive(_chunks, work, rows, sequences, least_rows, when, as_dim(runs_if))
+
+
+def _least_blocks(group: Group) -> int:
+    """Every block of a loop reads its matrices at every step, so larger ones call for fewer blocks."""
+    matrices = [o.tensor for n in group.launches if n.kind == "block" for o in n.operands if o.role is Shared]
+    return 8 if max((matrix.size.size or 0 for matrix in matrices), default=0) <= 2**17 else 4
 
 
 @cache
@@ -217,6 +257,17 @@ def _joining_routine(dtype: str) -> Routine:
 def _next_run(keys: Shared, start: int) -> int:
     """The first position from `start` on at which a new id begins."""
     return count_below(keys, len(keys), keys[start - 1] | ROW_MASK, 0) if 0 < start < len(keys) else start
+
+
+@helper
+def _running_end(lengths: Shared, guess: int, last: int, time: int) -> int:
+    """Where a block's sequences of at least this length end. Its first one is among them."""
+    end = guess
+    while end < last and lengths[end] >= time:
+        end += 1
+    while lengths[end - 1] < time:
+        end -= 1
+    return end
 
 
 @helper

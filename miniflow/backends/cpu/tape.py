@@ -19,6 +19,11 @@ LEFT, END, ASLEEP, LOCK, POOL, WORKER = range(0, 48, 8)  # the seat's chunks END
 POOL_HANDLE, FRAME, SECONDS, NANOSECONDS, TUNERS = range(0, 40, 8)
 TASKS, TASK_SIZE = TUNERS + TUNERS_SIZE, 24
 ROUTINE, SLOTS, WAVE_SIZE = range(0, TASK_SIZE, 8)  # the last counts its wave's tasks from this one on
+JUMP, CONDITION, DISTANCE = (
+    1,
+    SLOTS,
+    WAVE_SIZE,
+)  # in a routine's place: go this far if a word of the frame is 0
 
 THREAD_WORK = 32768  # elements that are worth another thread's while
 PATIENCE = 2000  # how often an idle worker yields its core before it sleeps: about a millisecond
@@ -123,6 +128,9 @@ def play(tape: int) -> None:
     first, most = tape + TASKS + peek(frame + 8 * RESUME), peek(pool + THREADS)
     tuner = threads = began = total = 0
     while peek(first + ROUTINE) and not peek(frame + 8 * FAILURE):
+        if peek(first + ROUTINE) == JUMP:
+            first += TASK_SIZE if peek(frame + 8 * peek(first + CONDITION)) else peek(first + DISTANCE)
+            continue
         end, chunks, amount = first + TASK_SIZE * peek(first + WAVE_SIZE), 0, 0
         for task in range(first, end, TASK_SIZE):
             chunks, amount = chunks + size_of(task, frame, 0), amount + size_of(task, frame, 1)

@@ -15,18 +15,27 @@ from miniflow.backends.interpreter import emit
 from miniflow.backends.interpreter.memory import Memory, Watch
 from miniflow.backends.interpreter.schedule import WatchedRoutine, WatchedSchedule, unfuse
 from miniflow.compiler.graph import Graph
-from miniflow.compiler.nodes import Call, Task, Wave
+from miniflow.compiler.nodes import Call, Launch, Task, Wave, loop_spans, ungrouped
 from miniflow.core.device import CPU, Device
 from miniflow.core.errors import DeviceError, MiniflowError
+from miniflow.jit.language import SharedOut
 from miniflow.jit.tensor import Storage
 from miniflow.jit.tree import Buffer, Routine
 
-_unwatched: WeakSet[Storage] = WeakSet()  # what Python writes, so that all of it counts as written
+_unwatched: WeakSet[Storage] = WeakSet()  # what Python writes or a loop fills, which counts as written
 
 
 def note_calls(graph: Graph) -> Graph:
     """A pass that changes nothing: tapes do not see the calls between them."""
     _unwatched.update(storage for node in graph.nodes if isinstance(node, Call) for storage in node.writes)
+    return graph
+
+
+def note_loops(graph: Graph) -> Graph:
+    """Another: nor do they see that a task runs again, and goes on filling the same tensor."""
+    for start, end in loop_spans(graph.nodes):
+        for launch in (node for node in ungrouped(graph.nodes[start:end]) if isinstance(node, Launch)):
+            _unwatched.update(o.storage for o in launch.operands if o.role is SharedOut)
     return graph
 
 
@@ -42,9 +51,9 @@ class Interpreter(Backend):
     schedule = WatchedSchedule
 
     def __init__(self, kind: str = "cpu") -> None:
-        self.device, self.passes = CPU, (unfuse, note_calls)
+        self.device, self.passes = CPU, (unfuse, note_loops, note_calls)
         if kind != "cpu":
-            self.device, self.passes = Device(), (unfuse, refuse_calls)
+            self.device, self.passes = Device(), (unfuse, note_loops, refuse_calls)
             self.device.kind = kind
         self.first_user: dict[Storage, Task] = {}  # in a plan: it finds a temporary or a result unwritten
         self.written: dict[Storage, np.ndarray] = {}
