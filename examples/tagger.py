@@ -32,7 +32,8 @@ Sentence = list[tuple[str, str]]  # words, with their tags
 Columns = dict[str, mf.LoDTensor]
 
 
-def read(folder: Path, split: str) -> list[Sentence]:
+def read(folder: Path, split: str, column: int = 3) -> list[Sentence]:
+    """The words with their tags, or with another column of the file."""
     paths = sorted(folder.glob(f"*-{split}.conllu")) or sorted(folder.glob(f"*-{split}.conllu.gz"))
     if len(paths) != 1:
         raise SystemExit(f"expected one *-{split}.conllu or .conllu.gz in {folder}, but found {len(paths)}")
@@ -42,10 +43,10 @@ def read(folder: Path, split: str) -> list[Sentence]:
             sentences.append([])
         elif not NOT_A_WORD.match(line):
             fields, position = [field.strip() for field in line.split("\t")], len(sentences[-1]) + 1
-            if len(fields) != 10 or fields[0] != str(position) or not fields[3]:
+            if len(fields) != 10 or fields[0] != str(position) or not fields[column]:
                 expected = f"word {position} of a sentence and its tag, in 10 columns between tabs"
                 raise SystemExit(f"{paths[0]}:{number}: expected {expected}, but found {line[:60]!r}")
-            sentences[-1].append((fields[1], fields[3]))
+            sentences[-1].append((fields[1], fields[column]))
     if not any(sentences):
         raise SystemExit(f"{paths[0]} has no sentences")
     return list(filter(None, sentences))
