@@ -1,6 +1,6 @@
 """Every kernel of every built-in op passes check_op. A key without samples fails.
 
-The emulator takes float32 kernels and a quarter of the rest, and the interpreter one dtype of most ops.
+The emulator takes float32 kernels and a quarter of the rest, and the interpreter one dtype of half the ops.
 Stretched samples need code of their own, so few ops get them. MINIFLOW_TEST_FULL=1 checks everything.
 """
 
@@ -26,7 +26,7 @@ def test_op(op, dtype, device, request):
     mf.testing.check_op(op, device=device, dtype=dtype, stretch=FULL or (op, dtype, device) in STRETCHED)
 
 
-@pytest.mark.parametrize(("op", "dtype"), KEYS if FULL else dict(reversed(KEYS)).items())
+@pytest.mark.parametrize(("op", "dtype"), KEYS if FULL else [*dict(reversed(KEYS)).items()][::2])
 def test_op_on_the_interpreter(op, dtype):
     if not isinstance(mf.registry.find((op, "cpu", dtype)), mf.jit.context.Declared):
         pytest.skip("it has no body")

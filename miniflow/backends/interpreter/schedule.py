@@ -78,10 +78,12 @@ class WatchedSchedule(Schedule):
         }
         shared = {symbols.whole(o.tensor).buffer for o in launch.operands if o.role.writes}
         private = {*self.private, *b.locals} - {sum.part.buffer for sum in self.sums.accumulators}
-        sizes = self.sizes()
-        parts = [*symbols.parameters.values()], b.locals, b.block
-        watched = sizes, labels, private, shared, launch.body.where, _is_derived(launch)
-        return [self.task(WatchedRoutine(*parts, *watched), ONE)]
+        sizes, where = self.sizes(), launch.body.where
+        parameters, lenient = [*symbols.parameters.values()], _is_derived(launch)
+        routine = WatchedRoutine(
+            parameters, b.locals, b.block, sizes, labels, private, shared, where, lenient
+        )
+        return [self.task(routine, ONE)]
 
     def sizes(self) -> dict[Buffer, Expr]:
         symbols, sizes = self.symbols, dict[Buffer, Expr]()
