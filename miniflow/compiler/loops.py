@@ -245,11 +245,11 @@ class Loops:
             def read(launch: Launch, given: Operand | Number | None) -> Argument:
                 if not isinstance(given, Operand):
                     return self.symbols.number(given) if given else None
-                return (
-                    computed.get(given.storage)
-                    or values.get((launch, given))
-                    or b.load(at[launch, given], index)
-                )
+                use = launch, given
+                value = computed.get(given.storage) or values.get(use) or b.load(at[use], index)
+                if given.role.part == "own" and all(given.axes):  # so that LLVM finds what bodies share
+                    computed[given.storage] = value
+                return value
 
             with b.lanes(0, (place.stop - place.row) * sizes[0] if place.stop else sizes[-1]) as index:
                 element = start_of((True,) * len(sizes), place.row) + index
