@@ -115,7 +115,8 @@ class Loss:
             if self.random.random() < change:
                 attrs[name] = self.random.choice(ATTRIBUTES[name])
         outputs = mf.append_op(type, inputs, attrs)
-        results = self.random.sample([outputs[slot] for slot in OPS[type].outputs], len(OPS[type].outputs))
+        slots = OPS[type].outputs or outputs  # a scan's step decides them
+        results = self.random.sample([outputs[slot] for slot in slots], len(slots))
         self.values += [*Case(inputs, {}).tensors, *results]
 
     def go_on(self):
