@@ -5,18 +5,27 @@ Along every axis but the first, a launch reads only its own row. So it fuses, an
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from miniflow import jit
 from miniflow.core.dims import ONE, Dim, product
 from miniflow.core.dtypes import DTYPES, INTS, NUMBERS
 from miniflow.core.indexing import WHOLE
 from miniflow.jit import In, Out, Shared, lanes, require, row
+from miniflow.jit.function import Function
 from miniflow.jit.standard import add_rows, check_ids, copy
 from miniflow.kernels.lookup import gather, gather_grad, pick_row
 from miniflow.ops import indexing as ops
 
-Fixed: TypeAlias = tuple[Any, ...]  # numbers in a tuple are compiled in
+
+@dataclass(frozen=True)
+class Fixed:
+    """What a body is compiled for. It sees a row as blocks, one for each entry of the indexed axis."""
+
+    size: int | None = None  # of a block, if that is known
+    step: int = 1
+    by_block: bool = False  # whether a block has one index, or one for each element
 
 
 class Cut(NamedTuple):
@@ -30,10 +39,10 @@ class Cut(NamedTuple):
 
 @jit.per_row
 def slice_columns(whole: In, part: Out, edge: int, count: int, size: int, fixed: Fixed) -> None:
-    """Take `count` blocks of `size` elements from a row. `fixed` has the step, and the size or None."""
-    step, block = fixed[0], fixed[1] or size
+    """Take `count` blocks of `size` elements from a row."""
+    step, block = fixed.step, fixed.size or size
     start = (edge if step > 0 else edge - 1) * block
-    if step == 1 or fixed[1] == 1:
+    if step == 1 or fixed.size == 1:
         for j in lanes(len(part)):
             part[j] = whole[start + j * step]
     else:
@@ -44,11 +53,11 @@ def slice_columns(whole: In, part: Out, edge: int, count: int, size: int, fixed:
 
 @jit.per_row
 def slice_columns_grad(whole: Out, part: In, edge: int, count: int, size: int, fixed: Fixed) -> None:
-    step, block = fixed[0], fixed[1] or size
+    step, block = fixed.step, fixed.size or size
     start = (edge if step > 0 else edge - 1) * block
     for j in lanes(len(whole)):
         whole[j] = 0.0
-    if step == 1 or fixed[1] == 1:
+    if step == 1 or fixed.size == 1:
         for j in lanes(len(part)):
             whole[start + j * step] = part[j]
     else:
@@ -59,14 +68,14 @@ def slice_columns_grad(whole: Out, part: In, edge: int, count: int, size: int, f
 
 @jit.per_row
 def slice_rows(whole: Shared, part: Out, edge: int, fixed: Fixed) -> None:
-    step = fixed[0]
+    step = fixed.step
     for j in lanes(len(part)):
         part[j] = whole[(edge if step > 0 else edge - 1) + row() * step, j]
 
 
 @jit.per_row
 def slice_rows_grad(whole: Out, part: Shared, edge: int, fixed: Fixed) -> None:
-    distance, stride = row() - edge if fixed[0] > 0 else edge - 1 - row(), abs(fixed[0])
+    distance, stride = row() - edge if fixed.step > 0 else edge - 1 - row(), abs(fixed.step)
     is_taken = 0 <= distance // stride < len(part) and distance % stride == 0
     for j in lanes(len(whole)):
         whole[j] = part[distance // stride, j] if is_taken else 0.0
@@ -95,14 +104,13 @@ def _stages(ctx: jit.Context, whole: jit.Tensor, cuts: list[Cut]) -> list[jit.Te
     return stages
 
 
-def _launch(bodies: tuple[Any, Any], whole: jit.Tensor, part: jit.Tensor, cut: Cut) -> None:
+def _launch(for_rows: Function, for_columns: Function, whole: jit.Tensor, part: jit.Tensor, cut: Cut) -> None:
     if cut.axis == 0:
-        bodies[0](whole, part, cut.edge, (cut.step,))
+        for_rows(whole, part, cut.edge, Fixed(step=cut.step))
     else:
         size = product(whole.dims[cut.axis + 1 :])
-        bodies[1](
-            whole.as_rows(cut.axis), part.as_rows(cut.axis), cut.edge, cut.length, size, (cut.step, size.size)
-        )
+        matrices = whole.as_rows(cut.axis), part.as_rows(cut.axis)
+        for_columns(*matrices, cut.edge, cut.length, size, Fixed(size.size, cut.step))
 
 
 @jit.kernel(ops.slice, DTYPES)
@@ -111,7 +119,7 @@ def getitem(ctx: jit.Context) -> None:
     x = ctx.optional("X") or ctx.input("Input")
     stages = _stages(ctx, x, cuts := _cuts(ctx, x.dims))
     for stage in zip(stages, stages[1:], cuts, strict=False):
-        _launch((slice_rows, slice_columns), *stage)
+        _launch(slice_rows, slice_columns, *stage)
     ctx.alias("Out", stages[-1])
 
 
@@ -122,7 +130,7 @@ def getitem_grad(ctx: jit.Context) -> None:
     stages = _stages(ctx, ctx.output(slot), cuts := _cuts(ctx, ctx.output(slot).dims))
     stages[-1] = ctx.grad("Out").reshape(*stages[-1].dims)
     for stage in reversed([*zip(stages, stages[1:], cuts, strict=False)]):
-        _launch((slice_rows_grad, slice_columns_grad), *stage)
+        _launch(slice_rows_grad, slice_columns_grad, *stage)
     ctx.alias(slot, stages[0])
 
 
@@ -134,34 +142,31 @@ def within(index: int, size: int) -> int:
 
 @jit.per_row
 def pick(x: In, index: In, out: Out, length: int, count: int, size: int, fixed: Fixed) -> None:
-    """From `length` blocks of `size` elements, take `count`.
-
-    `fixed` says whether a block has one index, or one for each element; and has the size, or None.
-    """
-    block = fixed[1] or size
-    if fixed[1] == 1:
+    """From `length` blocks of `size` elements, take `count`."""
+    block = fixed.size or size
+    if fixed.size == 1:
         for i in lanes(len(out)):
             out[i] = x[within(index[i], length)]
     else:
         for i in range(count):
             for j in lanes(block):
-                out[i * block + j] = x[within(index[i if fixed[0] else i * block + j], length) * block + j]
+                source = within(index[i if fixed.by_block else i * block + j], length)
+                out[i * block + j] = x[source * block + j]
 
 
 @jit.per_row
 def pick_grad(d_x: Out, index: In, d_out: In, length: int, count: int, size: int, fixed: Fixed) -> None:
-    block = fixed[1] or size
+    block = fixed.size or size
     for j in lanes(len(d_x)):
         d_x[j] = 0.0
-    if fixed[1] == 1:
+    if fixed.size == 1:
         for i in range(len(d_out)):
             d_x[within(index[i], length)] += d_out[i]
     else:
         for i in range(count):
             for j in lanes(block):
-                d_x[within(index[i if fixed[0] else i * block + j], length) * block + j] += d_out[
-                    i * block + j
-                ]
+                source = within(index[i if fixed.by_block else i * block + j], length)
+                d_x[source * block + j] += d_out[i * block + j]
 
 
 @contextmanager
@@ -180,14 +185,12 @@ def _stretched(
         copy(wide, out=x)
 
 
-def _pick_along(ctx: jit.Context, body: Any, x: jit.Tensor, out: jit.Tensor) -> None:
+def _pick_along(ctx: jit.Context, body: Function, x: jit.Tensor, out: jit.Tensor) -> None:
     """Launch `pick` or `pick_grad`, for `take` or `take_along_axis`."""
     axis, index = ctx.attr("axis") % len(x.dims), ctx.input("Index")
     after = len(x.dims) - axis - 1
-    if ctx.operation.type in (
-        "take",
-        "take_grad",
-    ):  # all rows get the same ids, which are checked even for none
+    if ctx.operation.type in ("take", "take_grad"):
+        # All rows get the same ids, which are checked even if there are no rows.
         check_ids(index.reshape(index.size), x.dims[axis], checked := ctx.temporary([index.size], "int64"))
         index = checked.reshape(*[ONE] * axis, index.size, *[ONE] * after)
     lead, count, trail = out.dims[:axis], index.dims[axis], out.dims[len(out.dims) - after :]
@@ -197,7 +200,7 @@ def _pick_along(ctx: jit.Context, body: Any, x: jit.Tensor, out: jit.Tensor) -> 
         _stretched(ctx, index, [*lead, count, *([ONE] * after if by_block else trail)]) as index,
     ):
         matrices = (tensor.as_rows(axis) for tensor in (x, index, out))
-        body(*matrices, x.dims[axis], count, size, (by_block, size.size))
+        body(*matrices, x.dims[axis], count, size, Fixed(size.size, by_block=by_block))
 
 
 def _takes_rows(ctx: jit.Context, x: jit.Tensor) -> bool:
