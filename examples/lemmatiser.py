@@ -21,8 +21,8 @@ from tqdm import trange
 import miniflow as mf
 from miniflow import layers as L
 
-LETTER_WIDTH, STATE = 48, 96
-EPOCHS, BATCH, RATE, DROPOUT, BEAM = 10, 64, 0.008, 0.1, 4
+LETTER_WIDTH, STATE = 48, 64
+EPOCHS, BATCH, RATE, DROPOUT, BEAM = 8, 64, 0.005, 0.1, 4
 LEMMA_COLUMN = 2
 EDGE = 0  # the id before a word's first letter, after its last, and of a letter that training never saw
 
@@ -47,22 +47,27 @@ def build(letter_count: int, steps: int, max_length: int) -> tuple[mf.Program, m
             for reverse in (False, True)
         )
         encoded = L.dropout(L.concat([ahead, back], axis=1), DROPOUT)
-        keys, values = L.add_position_encoding(encoded), L.concat([encoded, spelling], axis=1)
+        values, places = L.concat([encoded, spelling], axis=1), L.sequence_positions(form).astype("float32")
         summary = L.concat([L.sequence_last_step(ahead), L.sequence_first_step(back)], axis=1)
-        start = L.fc(summary, STATE, "tanh"), L.fill_constant([1, STATE + LETTER_WIDTH], 0)
+        start = (
+            L.fc(summary, STATE, "tanh"),
+            L.fill_constant([1, values.shape[1]], 0),
+            L.fill_constant([1], 0),
+        )
 
-        def step(state: tuple[mf.Variable, mf.Variable], previous: mf.Variable) -> tuple:
-            """The state is a GRU's, and what the last step attended to."""
-            h, context = state
+        def step(state: tuple[mf.Variable, ...], previous: mf.Variable) -> tuple:
+            """The state is a GRU's, what the last step attended to, and the number of letters so far."""
+            h, context, written = state
             given = L.fc(table[previous], 3 * STATE, name="letter") + L.fc(context, 3 * STATE, name="context")
             x_r, x_z, x_n = L.split(given, 3, axis=1)
             h_r, h_z, h_n = L.split(L.fc(h, 3 * STATE, name="recurrent"), 3, axis=1)
             h += L.sigmoid(x_z + h_z) * (L.tanh(x_n + L.sigmoid(x_r + h_r) * h_n) - h)
-            query = L.sequence_expand_as(L.fc(h, STATE, name="query"), keys)
-            weights = L.sequence_softmax((keys * query).sum(axis=1, keepdims=True) / STATE**0.5)
-            context = L.sequence_pool(values * weights, "sum")
+            query = L.sequence_expand_as(L.fc(h, STATE, name="query"), encoded)
+            distance = places - L.sequence_expand_as(written, places)  # most letters keep their place
+            weights = L.sequence_softmax((encoded * query).sum(axis=1) / STATE**0.5 - 2 * distance * distance)
+            context = L.sequence_pool(values * weights[:, None], "sum")
             logits = L.fc(L.concat([h, context], axis=1), letter_count, name="out")
-            return (h, context), L.log_softmax(logits)
+            return (h, context, written + 1), L.log_softmax(logits)
 
         _, log_probabilities = L.scan(step, start, L.sequence_shift(lemma, 1, EDGE))
         loss = L.mean(L.softmax_with_cross_entropy(log_probabilities, lemma))

@@ -110,7 +110,7 @@ class TracedStep(OpenStep):
         The op is inferred again with new Dims for their rows, since all fixed sizes of 4 are one Dim.
         """
         variables = flatten(operation.inputs)
-        outer = [v for v in variables if v not in self._inner and v.dims and v.rows.size != 1]
+        outer = [v for v in variables if v not in self._inner and v.dims and not _is_one_row(v)]
         unfixed = [v for v in outer if v.rows.size is None]
         # A step sees no levels above its sequences. But a shared input may need them, or its fixed size.
         for renewed, above in product((outer, unfixed), (self.levels, 0)):
@@ -134,7 +134,7 @@ class TracedStep(OpenStep):
         returned = returned.original
         if not returned.dims:
             raise InvalidError(f"a step must return a row for each sequence, but {returned!r} is 0-D")
-        inner = self._seen(returned, None if returned.rows.size == 1 else 0)
+        inner = self._seen(returned, None if _is_one_row(returned) else 0)
         if inner.rows is not self.rows and not inner.rows.ragged:
             with self.program:
                 inner = broadcast_rows(inner, self.program.feeds[0])
@@ -158,6 +158,10 @@ class TracedStep(OpenStep):
 _MIXES = (
     "a step sees only the sequences that are still running, so it must keep them apart, but this mixes them"
 )
+
+
+def _is_one_row(variable: Variable) -> bool:
+    return variable.rows.size == 1 and not variable.lod_level
 
 
 def _renewed(rows: Dim, levels: int) -> Dim:

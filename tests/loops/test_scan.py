@@ -189,6 +189,42 @@ def test_other_batches_on_one_plan(lengths):
     assert_array_equal(last.data[empty], model.feed["h0"].data[empty])
 
 
+def test_sizes_may_be_fixed_even_at_one_row():
+    x, source, w, v, h0 = (
+        rows(lengths=[1]),
+        rows(lengths=[1], seed=1),
+        normal(H, H),
+        normal(H, 1),
+        normal(1, H),
+    )
+    last, _ = mf.evaluate(decoder, x, source, w, v, h0)
+    assert_allclose(last.data, np.tanh(x.data + source.data))
+
+
+def test_wide_rows_in_many_blocks():
+    """Wide values are recomputed and kept in scratch, and threads share the steps."""
+
+    def two_loops(x, source, w, h0):
+        def cell(h, x):
+            gate, new = L.split(L.concat([h, x], axis=1) @ w, 2, axis=1)
+            return (h := h + L.sigmoid(gate) * (L.tanh(new) - h)), h
+
+        def step(state, x):
+            h, _ = cell(state[0], x + state[1])
+            weights = L.sequence_softmax(
+                (encoded * L.sequence_expand_as(h, encoded)).sum(axis=1, keepdims=True)
+            )
+            context = L.sequence_pool(source * weights, "sum")
+            return (h, context), L.log_softmax(h + context)
+
+        last, encoded = L.scan(cell, h0, source, reverse=True)
+        return L.scan(step, (last, h0), x)[1:]
+
+    lengths = np.random.default_rng(0).integers(0, 15, (2, 150)).tolist()
+    feed = {"x": rows(40, lengths=lengths[0]), "source": rows(40, lengths=lengths[1]), "h0": normal(1, 40)}
+    Model(two_loops, feed | {"w": mf.LoDTensor(normal(80, 80).data / 4)}).checked()
+
+
 def test_an_outer_value_is_per_sequence_only_where_it_meets_the_rows():
     def both(x, context, b):
         def step(h, x):  # `b` has as many rows as there are sequences, but a product takes all of it
