@@ -14,6 +14,8 @@ from numpy.testing import assert_allclose
 
 import miniflow as mf
 
+pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty slice")
+
 FUZZ = int(os.environ.get("MINIFLOW_TEST_FUZZ", "1"))
 RNG = np.random.default_rng(0)
 VARIABLES = {
