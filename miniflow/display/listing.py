@@ -74,6 +74,8 @@ def _step_lines(attrs: Mapping[str, Any]) -> list[str]:
         return []
     lines = []
     for statement in step.statements:
+        if set(statement.outputs.values()) <= set(step.inputs):  # it only defines a grad op, and never runs
+            continue
         arguments = [f"{slot}={_name(held)}" for slot, held in statement.inputs.items()]
         arguments += [f"{name}={_shown(value)}" for name, value in statement.attrs.items()]
         lines.append(

@@ -53,6 +53,7 @@ def _(g: GradContext) -> Grads:
         wrt = [*states.values(), *inputs]
         found = gradients([step.results[slot] for slot in arriving], wrt, [*arriving.values()])
         grads = dict(zip(wrt, found, strict=True))
+        inputs = [v for v in inputs if not _is_zero(grads[v])]  # such as an X that only gives the LoD
         next_states = [assign_like(grads[state], arriving[slot]) for slot, state in states.items()]
 
     # An outer value's gradient is a sum over the steps. Those of its terms that cannot be lifted add up in a
@@ -78,6 +79,11 @@ def _(g: GradContext) -> Grads:
             along = g.input("X")[0]
             outside[v] = sequence_pool(with_rows_of(outside[v], along), "sum")
     return {slot: [*map(outside.get, step.by_slot[slot])] for slot in g.wanted}
+
+
+def _is_zero(gradient: Variable) -> bool:
+    producer = gradient.producer
+    return bool(producer and producer.op is fill_like and producer.attrs["value"] == 0)
 
 
 def _terms(gradient: Variable) -> list[Variable]:

@@ -55,6 +55,13 @@ def test_only_what_the_next_state_needs_stays_in_the_loop():
     assert "matmul_grad" in {statement.type for statement in backward.statements}
 
 
+def test_an_input_that_the_step_ignores_gets_no_gradient():
+    with mf.Program():
+        start, unused = mf.parameter("start", [1, H]), mf.parameter("unused", [H])
+        last, _ = L.scan(lambda h, _: (L.tanh(h), None), start, mf.data("x", [-1, H], lod_level=1) * unused)
+        assert [parameter.name for parameter, _ in mf.append_backward(L.mean(last))] == ["start"]
+
+
 def test_inference_keeps_no_rows_for_backward():
     program, _, states = model()
     assert mf.Executor().explain(program.prune(states), states, "mark_private").count("launch put_row") == 1

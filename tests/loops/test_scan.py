@@ -487,3 +487,22 @@ def test_bad_calls(call, message):
 def test_bad_feeds(change, message):
     with pytest.raises(mf.MiniflowError, match=message):
         Model(decoder, decoder_feed()).run(**change)
+
+
+def test_many_kinds_of_op_in_one_step():
+    """Side outputs, rows with several axes, integer inputs, and a built-in cell along a ragged value."""
+
+    def assorted(x, labels, source, w, v, b, h0):
+        def step(h, inputs):
+            x, label = inputs
+            heads = L.layer_norm(h + x, name="norm").reshape(-1, 2, 2)
+            mixed = L.matmul(heads, L.softmax(heads), trans_y=True).reshape(-1, H) * b
+            cell = L.gru(source @ v, v, h0=L.where(x > 0, mixed, L.stack([h, x], axis=1).max(axis=1)))
+            h = L.sequence_last_step(cell) + L.tanh(L.matmul(w, h.T).T) + w[label]
+            return h, (L.softmax_with_cross_entropy(h, label), L.topk(h, 2)[0])
+
+        last, outputs = L.scan(step, h0, (x, labels))
+        return last, *outputs
+
+    feed = decoder_feed() | {"v": normal(H, 3 * H), "b": normal(H)}
+    Model(assorted, feed | {"labels": mf.LoDTensor(np.arange(14) % H, feed["x"].lod)}).checked()
