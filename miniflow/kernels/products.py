@@ -21,6 +21,8 @@ from miniflow.ops.checks import broadcast
 
 MAX_FUSED = 2**17  # elements of a matrix that stays in cache while blocks of rows go by
 TILE_ROWS, TILE_COLUMNS, TILE_DEPTH = 192, 256, 256
+# A tile of a packed product takes the whole depth at once, up to this, with so many elements of `x` in cache.
+WHOLE_DEPTH, WHOLE_ELEMENTS = 2048, 48 * 1536
 TILE_WORK = 2**17  # multiplications that are worth a tile of their own
 FEW_ROWS = 3  # so few read the matrix as it is, in long rows
 FOUR = tuple(range(4))
@@ -170,8 +172,9 @@ def multiply_tile(
     b = y[stack * y_rows : (stack + 1) * y_rows] if given.y_stacked else y
     # Rows that lie far apart evict each other from the cache, so a tile that reads them often copies them.
     near = local(TILE_DEPTH, TILE_ROWS + 16) if given.trans_x else local(TILE_ROWS, TILE_DEPTH + 16)
-    copies = len(tile) > 12 and tile.width > 48 and x.width > near.width
-    step = TILE_DEPTH if len(tile) > 12 or given.trans_x else max(depth, 1)
+    in_layers = (len(tile) > 12 and not (is_packed and depth <= WHOLE_DEPTH)) or given.trans_x
+    copies = in_layers and len(tile) > 12 and tile.width > 48 and x.width > near.width
+    step = TILE_DEPTH if in_layers else max(depth, 1)
     first = 0
     while first < max(depth, 1):
         own = (
@@ -214,9 +217,11 @@ def add_to_tile(
         dot(a.T if given.trans_x else a, b, tile, top > 0)
 
 
-def _tile_rows(stacks: int, rows: int, columns: int, depth: int) -> int:
+def _tile_rows(stacks: int, rows: int, columns: int, depth: int, is_packed: int) -> int:
     """Tiles are equal, and small enough that a few threads each get some."""
-    count = max((rows + TILE_ROWS - 1) // TILE_ROWS, 1)
+    is_whole = is_packed and depth <= WHOLE_DEPTH
+    most = min(TILE_ROWS, WHOLE_ELEMENTS // max(depth, 1)) if is_whole else TILE_ROWS
+    count = max((rows + most - 1) // max(most, 1), 1)
     while (
         stacks * count * ((columns + 63) // 64) < 4
         and rows >= 24 * count
@@ -227,15 +232,18 @@ def _tile_rows(stacks: int, rows: int, columns: int, depth: int) -> int:
 
 
 def _tile_columns(stacks: int, rows: int, columns: int, depth: int, tall: int) -> int:
+    """Few tiles come in an even number, so that threads finish together."""
     most = TILE_COLUMNS if rows > 12 else 4 * TILE_COLUMNS
     count, others = max((columns + most - 1) // most, 1), stacks * ((rows + tall - 1) // tall)
+    wide = max((columns + 64 * count - 1) // (64 * count), 1) * 64
+    tiles = others * ((columns + wide - 1) // wide)
     while (
-        columns > 64 * count
-        and rows * columns * depth > TILE_WORK * count
-        and (others * count < 4 or (others * count < 16 and others * count & 1))
+        wide > 64 and rows * columns * depth > TILE_WORK * count and (tiles < 4 or (tiles < 16 and tiles & 1))
     ):
         count += 1
-    return max((columns + 64 * count - 1) // (64 * count), 1) * 64
+        wide = (columns + 64 * count - 1) // (64 * count) * 64
+        tiles = others * ((columns + wide - 1) // wide)
+    return wide
 
 
 def _tile_count(stacks: int, rows: int, columns: int, tall: int, wide: int) -> int:
@@ -266,9 +274,9 @@ def _by_tiles(
         return tensor.as_rows(), True
 
     (x, x_stacked), (y, y_stacked) = stacked(x), stacked(y)
-    tall = _sized(_tile_rows, stacks, rows, columns, depth)
-    wide = _sized(_tile_columns, stacks, rows, columns, depth, tall)
     panels, is_packed = (None, 0) if y_stacked or trans_x else _panels_for(ctx, rows, y, trans_y, fused=False)
+    tall = _sized(_tile_rows, stacks, rows, columns, depth, as_dim(is_packed))
+    wide = _sized(_tile_columns, stacks, rows, columns, depth, tall)
     sizes = rows, depth, tall, wide, is_packed, Operands(trans_x, trans_y, x_stacked, y_stacked)
     count, cost = (
         _sized(_tile_count, stacks, rows, columns, tall, wide),

@@ -14,11 +14,12 @@ from miniflow.backends.cpu.intrinsics import VECTOR_BYTES, distance
 from miniflow.backends.cpu.sparse_product import by_nonzeros, skipping_pays
 from miniflow.jit.body import NumberType, ViewType, simplified, translate
 from miniflow.jit.function import helper
-from miniflow.jit.language import InOut, View, lanes, local
+from miniflow.jit.language import InOut, View, lanes, local, prefetch
 from miniflow.jit.tree import INT, Routine
 
 ROWS = 6  # of most tiles
 PANEL_BYTES = 16384  # of the part of `b` that all rows of `a` meet in turn; it stays in the first cache
+PACE = 8  # numbers to prefetch for each row of `b`, at most: a cache line for a pair
 SIX, THREE, TWO, ONE, FOUR = (tuple(range(n)) for n in (ROWS, 3, 2, 1, 4))
 
 
@@ -36,28 +37,44 @@ class Tiling:
 
 
 @helper
-def multiply(a: Any, b: Any, depth: int, last_row: int, rows: Any, width: int) -> View:
-    """The products of some rows of `a` and `width` columns of `b`."""
+def multiply(a: Any, b: Any, depth: int, last_row: int, rows: Any, width: int, ahead: Any = None) -> View:
+    """The products of some rows of `a` and `width` columns of `b`.
+
+    With `ahead`, a start and a step in `b`, the depth is even, and each pair of iterations prefetches there.
+    """
     totals = local(len(rows) * width)
     for j in lanes(len(totals)):
         totals[j] = 0.0
-    for k in range(depth):
+    together = ONE if ahead is None else TWO
+    for first in range(0, depth, len(together)):
+        if ahead is not None:
+            prefetch(b[0][ahead[0] + first * ahead[1] :], 0)
         line = local(width)
-        for j in lanes(width):
-            line[j] = b[0][b[1] + k * b[2] + j]
-        for r in rows:
-            x = a[0][a[1] + min(r, last_row) * a[2] + k * a[3]]
+        for k in together:
             for j in lanes(width):
-                totals[r * width + j] += x * line[j]
+                line[j] = b[0][b[1] + (first + k) * b[2] + j]
+            for r in rows:
+                x = a[0][a[1] + min(r, last_row) * a[2] + (first + k) * a[3]]
+                for j in lanes(width):
+                    totals[r * width + j] += x * line[j]
     return totals
 
 
 @helper
 def tile(
-    a: Any, b: Any, out: Any, depth: int, last_row: int, adds: bool, rows: Any, width: int, skip: int
+    a: Any,
+    b: Any,
+    out: Any,
+    depth: int,
+    last_row: int,
+    adds: bool,
+    rows: Any,
+    width: int,
+    skip: int,
+    ahead: Any = None,
 ) -> None:
     """The first `skip` columns belong to the tile before, which has already added to them."""
-    totals = multiply(a, b, depth, last_row, rows, width)
+    totals = multiply(a, b, depth, last_row, rows, width, ahead)
     if adds:
         for r in rows:
             if r <= last_row:
@@ -81,6 +98,19 @@ def column_of_tiles(
             tile(left, b, right, depth, rows - first - 1, adds, tall, width, skip)
         else:
             tile(left, b, right, depth, rows - first - 1, adds, THREE, width, skip)
+
+
+@helper
+def streaming_tiles(a: Any, b: Any, out: Any, rows: int, depth: int, adds: bool, width: int) -> None:
+    """For a `b` that was packed beforehand, and so is followed in memory by the panel that is needed next.
+
+    Each tile prefetches a part of that one, so that the weights of a large model load at an even pace.
+    """
+    pace = min((width - 1) // max((rows + ROWS - 1) // ROWS, 1) + 1, PACE)
+    for first in range(0, rows, ROWS):
+        left, right = (a[0], a[1] + first * a[2], a[2], 1), (out[0], out[1] + first * out[2], out[2])
+        ahead = b[1] + depth * (width + first // ROWS * pace), pace
+        tile(left, (b[0], b[1], width), right, depth, rows - first - 1, adds, SIX, width, 0, ahead)
 
 
 @helper
@@ -136,9 +166,15 @@ def by_tiles(
         elif width == tiling.long:
             tile(a, right, result, depth, 0, adds, ONE, tiling.long, done - start)
         else:
+            streams = columns == stride == tiling.width and a[3] == 1 and not packs and not depth & 1
+            top = (rows + 2) // ROWS * ROWS if streams else 0  # the rest fit in a lower tile
+            streaming_tiles(a, right, result, min(top, rows), depth, adds, tiling.width)
+            lower, rest = (a[0], a[1] + top * a[2], a[2], a[3]), (out[0], result[1] + top * out[2], out[2])
             for kind in tiling.tiles:
                 if width == kind[1]:
-                    column_of_tiles(a, right, result, rows, depth, adds, kind[0], kind[1], done - start)
+                    column_of_tiles(
+                        lower, right, rest, rows - top, depth, adds, kind[0], kind[1], done - start
+                    )
         done = start + width
 
 
@@ -193,6 +229,10 @@ def product(a: Any, b: Any, out: Any, shape: Any, adds: bool, tiling: Tiling) ->
         gains = (far and rows > 4 * ROWS) or (unaligned and rows >= 8 * ROWS)
         packs = b[3] != 1 or columns < narrowest or gains
         step = 32 if b[2] > 256 and not packs else tiling.depth
+        layers = max((depth + step - 1) // max(step, 1), 1)
+        step = (
+            ((depth - 1) // max(layers, 1) + 8) & -8 if layers > 1 else step
+        )  # alike, so that each prefetches the next
         while first < max(depth, 1):
             left, right = (a[0], a[1] + first * a[3], a[2], a[3]), (b[0], b[1] + first * b[2], b[2], b[3])
             layer = rows, columns, min(step, depth - first)
