@@ -5,7 +5,7 @@ import sys
 if sys.platform == "win32":
     raise ImportError("miniflow does not run on Windows; use it under WSL (Windows Subsystem for Linux)")
 
-from miniflow import backends, distributed, interop, jit, kernels, layers, optimizer, testing
+from miniflow import backends, distributed, interop, jit, kernels, layers, optimizer, pretrained, testing
 from miniflow.backward import append_backward, gradients
 from miniflow.batching import batches
 from miniflow.core import initializer, pickling
@@ -63,6 +63,7 @@ __all__ = [
     "op",
     "optimizer",
     "parameter",
+    "pretrained",
     "profile",
     "registry",
     "save",

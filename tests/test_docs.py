@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 from support import BLOCK, ROOT, blocks
+from tiny_encoders import stand_ins
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RELEASED = sorted((ROOT / "tests/released_docs").glob("*.md"))  # the Python blocks of release 0.1.0's pages
@@ -45,6 +46,8 @@ def test_blocks_run_in_order(source, tmp_path, request):
     if request.node.get_closest_marker("cuda_emulated"):
         request.getfixturevalue("emulated")  # which skips if the emulator cannot run
         source = EMULATE + source
+    if "pretrained.load" in source:
+        stand_ins(tmp_path)
     script = tmp_path / "page.py"
     script.write_text(source, "utf-8")
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
