@@ -60,8 +60,8 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_the_guides_op_takes_at_most_40_lines():
-    assert len(blocks(ROOT / "docs/add-an-op.md")[0].splitlines()) <= 40
+def test_the_guides_op_takes_at_most_20_lines():
+    assert len(blocks(ROOT / "docs/add-an-op.md")[0].splitlines()) <= 20
 
 
 def test_the_rankers_picture_shows_todays_ops():

@@ -1,4 +1,4 @@
-"""A miniflow plugin: one op, with its gradient, its kernels for both devices and its samples."""
+"""A miniflow plugin: one op, with its kernel and its samples. Its gradient is derived."""
 
 import miniflow as mf
 from miniflow import jit
@@ -10,11 +10,6 @@ def sequence_center(x: mf.Variable) -> mf.Variable:
     """Subtract from each row the mean row of its sequence."""
     _ = x.rows.parent  # refuses an input without a LoD
     return x.like()
-
-
-@sequence_center.grad_maker
-def _(g: mf.GradContext) -> mf.Grads:
-    return {"X": sequence_center(g.grad())}  # the op is its own transpose
 
 
 @jit.per_sequence
