@@ -1,6 +1,6 @@
 """The first stage: asks each needed operation's kernel for its nodes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import cache
 
 from miniflow.compiler.gradients import Backward, Forward, Slots
@@ -14,13 +14,13 @@ from miniflow.core.dtypes import FLOATS
 from miniflow.core.errors import CompileError, InvalidError, blamed
 from miniflow.core.inference import Inference
 from miniflow.core.program import Operation, Program, flatten
-from miniflow.core.registry import Kernel, registry
+from miniflow.core.registry import Kernel, Key, registry
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import Parameter, Variable
 from miniflow.jit.context import Context, Declared, Derived
 from miniflow.jit.derive import derive
 from miniflow.jit.standard import copy
-from miniflow.jit.tensor import Tensor
+from miniflow.jit.tensor import Storage, Tensor
 from miniflow.jit.views import UnwantedError
 
 _WRITE_INTO = "write into each output, as `ctx.output(slot).data[...] = x`"
@@ -56,20 +56,13 @@ def declare(program: Program, fetches: Sequence[Variable], device: Device, libra
     return Graph(declaration.nodes, results, operations, declaration.tensors, recorder)
 
 
-def _differentiated(operations: Iterable[Operation]) -> set[Operation]:
-    """The forward operations whose gradients these derive."""
-    forwards = (operation.forward for operation in operations)
-    return {forward for forward in forwards if forward and getattr(forward.op, "derived", False)}
-
-
 class _Declaration:
     def __init__(self, recorder: Recorder, library: str, is_test: bool, reached: set[object]) -> None:
         self.recorder, self.library, self.is_test, self.reached = recorder, library, is_test, reached
         self.nodes: list[Node] = []
         self.tensors: dict[Variable, Tensor] = {}
         self.latest: dict[Variable, Tensor] = {}  # of each updated parameter: the next update starts from it
-        self.differentiated = _differentiated(recorder.operations)
-        self.forwards: dict[Operation, Forward] = {}  # what the kernels of those declared
+        self.forwards: dict[Operation, Forward] = {}  # what each `jit` kernel declared
         self.derive = cache(derive)
 
     def result(self, variable: Variable) -> Tensor:
@@ -81,9 +74,11 @@ class _Declaration:
         tensor.storage.kind = "result"
         return tensor
 
+    def key(self, operation: Operation) -> Key:
+        return operation.type, self.recorder.device.kind, kernel_dtype(operation)
+
     def add(self, operation: Operation) -> None:
-        key = operation.type, self.recorder.device.kind, kernel_dtype(operation)
-        kernel = registry.find(key, self.library)
+        kernel = registry.find(self.key(operation), self.library)
         every = {slot: flatten({slot: held}) for slot, held in operation.outputs.items()}
         wanted = {
             s: held for s, held in every.items() if not (operation.forward and self.reached.isdisjoint(held))
@@ -111,7 +106,6 @@ class _Declaration:
         self.nodes = recorder.nodes
         self.tensors.update(tensors)
         self.reached.update(reached.intersection(flatten(operation.outputs)))
-        self.differentiated |= _differentiated(item for item in reached if isinstance(item, Operation))
         try:
             self.add(operation)
         except Exception as error:
@@ -152,24 +146,28 @@ class _Declaration:
         for slot, held in wanted.items():
             self.tensors.update(zip(held, outputs[slot], strict=True))
 
-    def launch(self, kernel: Declared, operation: Operation, inputs: Slots, outputs: Slots) -> None:
-        """Run a `jit` kernel. If a gradient will be derived from its nodes, keep them."""
-        if operation in self.differentiated:
-            _separate(inputs)
-        start = len(self.recorder.nodes)
-        kernel(Context(operation, inputs, outputs, self.is_test, self.recorder))
-        if operation in self.differentiated:
-            self.forwards[operation] = Forward(
-                inputs, outputs, self.recorder.nodes[start:], operation.inference.agreements
+    def launch(self, kernel: Declared, operation: Operation, inputs: Slots, outputs: Slots) -> Forward:
+        """Run a `jit` kernel, and keep its nodes in case a gradient is derived from them."""
+        start, agreements = len(self.recorder.nodes), operation.inference.agreements
+        kernel(ctx := Context(operation, inputs, outputs, self.is_test, self.recorder))
+        if ctx.leaves_to_derivation:
+            self.differentiate(
+                registry.derived(self.key(operation), self.library), operation, inputs, outputs
             )
+        declared = Forward(kernel, inputs, outputs, self.recorder.nodes[start:], agreements, self.nodes)
+        self.forwards[operation] = declared
+        return declared
 
     def differentiate(self, kernel: Derived, operation: Operation, inputs: Slots, outputs: Slots) -> None:
-        forward = operation.forward
-        assert forward
-        if forward not in self.forwards:  # a library's plain kernel took the place of the `jit` one
-            made = {slot: [Tensor.new(v.dims, v.dtype)] for slot, v in forward.outputs.items()}
-            self.launch(kernel.forward, forward, {slot: inputs[slot] for slot in forward.inputs}, made)
-        backward = Backward(self.forwards[forward], self.recorder, self.derive)
+        """Use the forward operation's own nodes if they will do; else declare them again."""
+        assert operation.forward
+        given = {slot: inputs[slot] for slot in operation.forward.inputs}
+        separate, forward = _separated(given), self.forwards.get(operation.forward)
+        fits = forward and (forward.kernel, forward.inputs) == (kernel.forward, separate)
+        if not (forward and fits and forward.among is self.nodes):
+            made = {slot: [Tensor.new(v.dims, v.dtype)] for slot, v in operation.forward.outputs.items()}
+            forward = self.launch(kernel.forward, operation.forward, separate, made)
+        backward = Backward(forward, self.recorder, self.derive)
         backward.declare(inputs, outputs)
         for nodes in (self.nodes, self.recorder.nodes) if backward.rewritten else ():
             nodes[:] = [new for node in nodes for new in backward.rewritten.get(node, [node])]
@@ -203,12 +201,14 @@ class _Declaration:
         return Call(run, arguments, [t.storage for t in read], [t.storage for t in written], operation)
 
 
-def _separate(inputs: Slots) -> None:
-    """Copy any input that shares memory with another, so that each gets a gradient of its own."""
-    seen = set()
-    for held in inputs.values():
-        for index, tensor in enumerate(held):
-            if tensor.storage in seen:
-                held[index] = Tensor.new(tensor.dims, tensor.dtype)
-                copy(tensor, out=held[index])
-            seen.add(tensor.storage)
+def _separated(inputs: Slots) -> Slots:
+    """With a copy of any input that shares memory with another, so that each gets a gradient of its own."""
+    seen: set[Storage] = set()
+
+    def own(tensor: Tensor) -> Tensor:
+        if tensor.storage in seen:
+            copy(tensor, out=(tensor := Tensor.new(tensor.dims, tensor.dtype)))
+        seen.add(tensor.storage)
+        return tensor
+
+    return {slot: [*map(own, held)] for slot, held in inputs.items()}

@@ -12,6 +12,7 @@ from miniflow.compiler.scratch import terms_of
 from miniflow.core.dims import ONE, Dim, product
 from miniflow.core.dtypes import FLOATS
 from miniflow.core.variable import grad_var_name
+from miniflow.jit.context import Declared
 from miniflow.jit.derive import Gradient, Request, Source, refusal
 from miniflow.jit.derive.pruning import closure
 from miniflow.jit.function import per_element, per_row
@@ -27,12 +28,14 @@ MAX_SUM = 2**22  # elements in the gradient of a Shared tensor: every chunk sums
 
 @dataclass
 class Forward:
-    """What a forward kernel declared. No two of its inputs share a storage."""
+    """What a forward kernel declared."""
 
+    kernel: Declared
     inputs: Slots
     outputs: Slots
     nodes: list[Node]
     agreements: list[tuple[Dim, Dim]]
+    among: list[Node]  # the list that its nodes join
 
 
 @per_element
@@ -52,6 +55,7 @@ class Backward:
     def __init__(self, forward: Forward, recorder: Recorder, derive: Callable[[Request], Gradient]) -> None:
         self.forward, self.recorder, self.derive = forward, recorder, derive
         self.gradients: dict[Storage, Tensor] = {}  # of what each holds at the node being differentiated
+        self.given: set[Storage] = set()  # the gradients that arrive at the op
         self.rewritten: dict[Node, list[Node]] = {}
 
     def declare(self, inputs: Slots, outputs: Slots) -> None:
@@ -64,24 +68,23 @@ class Backward:
         for slot, held in forward.outputs.items():
             for incoming in inputs.get(grad_var_name(slot), ()):
                 self.add(held[0].storage, incoming)
+                self.given.add(incoming.storage)
         for index, node in reversed([*enumerate(forward.nodes)]):
             if self.gradients.keys() & varied[index + 1].intersection(node.writes):
                 self.node(node, varied[index], forward.nodes[index + 1 :])
         for slot, held in wanted.items():
             results = outputs[grad_var_name(slot)]
             for index, tensor in enumerate(held):
-                results[index] = self.gradient_of(tensor, self.gradients).reshape(*results[index].dims)
+                if gradient := self.gradients.get(tensor.storage):
+                    results[index] = gradient.reshape(*results[index].dims)
+                else:
+                    copy(0, out=results[index])
         forward.nodes = [new for node in forward.nodes for new in self.rewritten.get(node, [node])]
 
     def add(self, storage: Storage, term: Tensor) -> None:
         if earlier := self.gradients.get(storage):
             accumulate(earlier.reshape(*term.dims), term, out=(term := _like(term)))
         self.gradients[storage] = term
-
-    def gradient_of(self, tensor: Tensor, known: dict[Storage, Tensor]) -> Tensor:
-        if not (gradient := known.get(tensor.storage)):
-            copy(0, out=(gradient := _like(tensor)))
-        return gradient.reshape(*tensor.dims)
 
     def node(self, node: Node, varied: set[Storage], later: list[Node]) -> None:
         incoming = {
@@ -111,20 +114,23 @@ class _Reversal:
 
     def declare(self, varied: set[Storage]) -> None:
         launch, backward, operands = self.launch, self.backward, self.operands
-        self.check(varied)
+        self.check()
         wanted = [i for i, o in operands.items() if o.storage in varied and self.keeps_contents(o)]
+        writers = {i: o.storage for i, o in operands.items() if o.role.writes}
+        arrived = {i: self.incoming[storage] for i, storage in writers.items() if storage in self.incoming}
         fixed = launch.repeat == 1 or all(o.tensor.width.size is not None for o in operands.values())
         request = Request(
             launch.body,
             launch.kind,
             frozenset(wanted),
-            frozenset(i for i, o in operands.items() if o.role.writes and o.storage in self.incoming),
+            frozenset(arrived),
+            frozenset(index for index, tensor in arrived.items() if tensor.storage in backward.given),
             frozenset(i for i, o in operands.items() if launch.shape and o.role is Out and all(o.axes)),
             self.equal_lengths(),
             saves=fixed and launch.kind != "block" and not launch.shape,
         )
-        # Small bodies fuse again, but each can also be dropped, or computed again where it is needed.
-        apart = launch.shape and launch.body.effects.cheap
+        # A tiny body's gradients share no work. Apart, each can be computed again where it is needed.
+        apart = launch.shape and launch.body.effects.cheap and len(launch.body.block) <= 1
         for part in [replace(request, varied=frozenset([i])) for i in wanted] if apart else [request]:
             self.launch_gradient(backward.derive(part))
         if self.replacement != [launch]:
@@ -149,7 +155,7 @@ class _Reversal:
         """Whether what a tensor held before the launch can matter. Some of an `Out` may be left as it is."""
         return operand.role.reads or not (operand.role.sums or self.launch.shape)
 
-    def check(self, varied: set[Storage]) -> None:
+    def check(self) -> None:
         launch, where = self.launch, self.launch.body.where
         if launch.when:
             raise refusal(where, "it is launched with `when=` or `unless=`", "Branch inside the body")
@@ -160,16 +166,6 @@ class _Reversal:
                 raise refusal(
                     where, "it writes a tensor that it also gets in another role", "Use a temporary"
                 )
-        for operand in launch.operands if not launch.shape else ():
-            if (
-                operand.role is Shared
-                and operand.storage in varied
-                and (operand.tensor.size.size or 0) > MAX_SUM
-            ):
-                cause = (
-                    f"each thread would sum the gradient of all {operand.tensor.size} elements of a Shared"
-                )
-                raise refusal(where, cause, "Pick its rows first, with `layers.gather`")
 
     def launch_gradient(self, gradient: Gradient) -> None:
         launch, backward, body = self.launch, self.backward, gradient.body
@@ -233,8 +229,12 @@ class _Reversal:
         role = getattr(parameter, "role", writer if source.kind == "gradient" else reader)
         if source.kind == "gradient":
             result = Operand(_like(tensor), role, operand.axes)
+            if role is Sum and not self.launch.shape and (tensor.size.size or 0) > MAX_SUM:
+                cause = f"each thread would sum the gradient of all {tensor.size} elements of a Shared tensor"
+                raise refusal(self.launch.body.where, cause, "Pick its rows first, with `layers.gather`")
             if role is SharedOut:
-                copy(self.backward.gradient_of(tensor, self.incoming), out=result.tensor)
+                incoming = self.incoming.get(tensor.storage)
+                copy(incoming.reshape(*tensor.dims) if incoming else 0, out=result.tensor)
             is_long = self.launch.shape and _sums_many(self.launch.shape, result)
             return replace(result, tensor=Tensor.new(tensor.dims, "float64")) if is_long else result
         if source.kind == "incoming":

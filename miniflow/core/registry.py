@@ -29,6 +29,7 @@ class OpRegistry:
         self.devices: list[str] = ["cpu", "cuda"]
         self.version = 0  # counts changes, so that executors know when to plan again
         self._kernels: dict[Key, dict[str, Kernel]] = {}
+        self._replaced: dict[Key, dict[str, Kernel]] = {}  # built-in ones, which still give their gradients
         self._plugin_group = plugin_group  # None once loading has begun
         self._loading = threading.RLock()
 
@@ -83,7 +84,7 @@ class OpRegistry:
     def register(
         self, keys: Sequence[Key], kernel: Kernel, library: str = "plain", replace: bool = False
     ) -> None:
-        if replace and not _function(kernel).__module__.startswith("miniflow."):
+        if replace and not _is_built_in(kernel):
             self.load_plugins()  # or a plugin could replace this kernel in turn
         for key in keys:
             self.owner(key[0])
@@ -93,6 +94,8 @@ class OpRegistry:
             if old and not replace and not _defined_again(old, kernel):
                 raise InvalidError(f"{key} already has a {library!r} kernel; pass replace=True to replace it")
         for key in keys:
+            if (old := self._kernels.get(key, {}).get(library)) and _is_built_in(old):
+                self._replaced.setdefault(key, {})[library] = old
             self._kernels.setdefault(key, {})[library] = kernel
         self.version += 1
 
@@ -103,20 +106,29 @@ class OpRegistry:
 
     def has_derivable(self, type: str) -> bool:
         """Whether an op has a float kernel from which a gradient kernel can be derived."""
-        keys = [(type, device, dtype) for device in self.devices for dtype in FLOATS]
-        return any(
-            hasattr(kernel, "gradient") for key in keys for kernel in self._kernels.get(key, {}).values()
-        )
+        return any(self._derivable((type, device, dtype)) for device in self.devices for dtype in FLOATS)
+
+    def _derivable(self, key: Key) -> dict[str, Any]:
+        """The plain `jit` kernel, which then serves every library; or else those of the libraries."""
+        variants = self._kernels.get(key, {}) | self._replaced.get(key, {})
+        found = {library: kernel for library, kernel in variants.items() if hasattr(kernel, "gradient")}
+        return {"plain": found["plain"]} if "plain" in found else found
 
     def _derived(self, key: Key) -> dict[str, Kernel]:
         """The kernels that a grad op's key gets from those of its forward op."""
         op = self.ops.get(key[0].removesuffix("_grad")) if key[0] not in self.ops else None
         if not (op and key[2] in FLOATS and op.derived):
             return {}
-        forward = self._kernels.get((op.type, *key[1:]), {})
-        return {
-            library: kernel.gradient for library, kernel in forward.items() if hasattr(kernel, "gradient")
-        }
+        return {library: kernel.gradient for library, kernel in self._derivable((op.type, *key[1:])).items()}
+
+    def derived(self, key: Key, library: str) -> Any:
+        """The derived kernel for a grad op's key, even if a written one takes its place."""
+        found = self._derived(key)
+        if not (kernel := found.get(library) or found.get("plain")):
+            raise NotFoundError(
+                f"no gradient is derived for {key}: its op has a maker, or no jit kernel"
+            )
+        return kernel
 
     def _variants(self, key: Key) -> dict[str, Kernel]:
         return self._derived(key) | self._kernels.get(key, {})
@@ -144,6 +156,10 @@ class OpRegistry:
 
 def _function(kernel: Kernel) -> Any:
     return getattr(kernel, "declare", kernel)  # a jit kernel wraps the function that its author wrote
+
+
+def _is_built_in(kernel: Kernel) -> bool:
+    return _function(kernel).__module__.startswith("miniflow.")
 
 
 def _defined_again(*kernels: Kernel) -> bool:

@@ -57,6 +57,7 @@ class Context(context.Context[Tensor]):
     ) -> None:
         super().__init__(operation, inputs, outputs, recorder.device, is_test)
         self._recorder, self._sparse = recorder, recorder.sparse
+        self.leaves_to_derivation = False
 
     @property
     def on_host(self) -> bool:
@@ -104,6 +105,10 @@ class Context(context.Context[Tensor]):
     def alias(self, slot: str, tensor: Tensor) -> None:
         """Make an output a view of another tensor of its size, at no cost."""
         self.outputs(slot)[0] = tensor.reshape(*self.output(slot).dims)
+
+    def derive(self) -> None:
+        """In a grad kernel of an op without a grad maker: leave this case to the derived kernel."""
+        self.leaves_to_derivation = True
 
     def call(
         self,

@@ -95,7 +95,7 @@ def case(*inputs, infer=same):
 def every_function(x, y, z):
     size = abs(x) + 0.5
     smooth = sqrt(size) + log(size) * math.log1p(size) + math.expm1(y) / size + size**z + math.erf(x * z)
-    waves = math.sin(x) * math.cos(y) - tanh(z) + 1.0 / (1.0 + exp(-x))
+    waves = math.sin(x) * math.cos(y) - tanh(z) + 1.0 / (1.0 + exp(-x)) + math.fmod(7.0 * x, y + 2.0)
     return smooth + waves + max(x, y) * min(y, z) + math.floor(3.0 * x) * x
 
 
@@ -447,5 +447,18 @@ def test_a_saved_program_trains_in_a_new_process(tmp_path):
         + "with mf.Program() as p: mf.optimizer.SGD(0.25).minimize(cube(mf.parameter('w', [], init=2.0)))\n"
         "e = mf.Executor(); e.run(p, {}, []); mf.save('f', p, e.scope)"
     )
-    resume = "p, scope = mf.load('f'); mf.Executor(scope=scope).run(p, {}, []); print(scope['w'])"
+    resume = "p, scope = mf.load('f'); mf.Executor(scope=scope).run(p, {}, []); print(scope['w'].data)"
     assert float(run_python(start + resume)) == -1.75
+
+
+def test_a_built_in_op_keeps_its_gradient_under_other_kernels():
+    code = """
+        import numpy as np
+        from support import L, mf, value_and_grads
+        def kernel(ctx): np.exp(ctx.input("X").data, out=ctx.output("Out").data)
+        mf.kernel("exp", "cpu", "float64", library="numpy")(kernel)
+        print(value_and_grads(L.exp, [0.0], library="numpy")[1])
+        mf.kernel("exp", "cpu", "float64", replace=True)(kernel)
+        print(value_and_grads(L.exp, [0.0])[1])
+    """
+    assert run_python(code).split() == ["[1.]", "[1.]"]

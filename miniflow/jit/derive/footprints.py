@@ -55,6 +55,11 @@ class Polynomial:
         """Its value if all unknowns are large. This only suggests an order, which is then proved."""
         return sum(factor * 2 ** (32 * len(term)) for term, factor in self.terms)
 
+    def is_multiple_of(self, other: Polynomial) -> bool:
+        """Whether it is the other times a constant, and not 0."""
+        times = self.typical // (other.typical or 1)
+        return times != 0 and self == other * Polynomial.of(times)
+
     def slope(self, var: Expr) -> Polynomial:
         """The terms with this variable, divided by it."""
         found = ((term, factor, term.index(var)) for term, factor in self.terms if var in term)
@@ -97,8 +102,8 @@ def footprint(form: Form, access: Access) -> Footprint | None:
     return None if changes else Footprint(first, tuple(axes))
 
 
-def tiled(footprints: Sequence[Footprint | None]) -> tuple[Polynomial, Polynomial] | None:
-    """The start and the stop of a range, if together these touch each of its elements exactly once."""
+def tiled(footprints: Sequence[Footprint | None], dense: bool = True) -> tuple[Polynomial, Polynomial] | None:
+    """The start and the stop of a range, if these touch each element in it once; unless `dense`, at most."""
     alike: dict[tuple[Axis, ...], list[Polynomial]] = defaultdict(list)
     for found in footprints:
         if not found:
@@ -110,9 +115,10 @@ def tiled(footprints: Sequence[Footprint | None]) -> tuple[Polynomial, Polynomia
         gaps = {later - earlier for earlier, later in pairwise(firsts)}
         size, every = UNIT, [*axes, *((gap, Polynomial.of(len(firsts))) for gap in gaps)]
         for stride, count in sorted(every, key=lambda axis: axis[0].typical):
-            if len(gaps) > 1 or (count != UNIT and stride != size):
+            fits = stride == size or (not dense and stride.typical > 0 and stride.is_multiple_of(size))
+            if len(gaps) > 1 or not (fits or count == UNIT):
                 return None
-            size *= count
+            size = size if count == UNIT else stride * count
         ranges.append((firsts[0], firsts[0] + size))
     ranges.sort(key=lambda bounds: bounds[0].typical)
     if any((stop - start).unknowns for start, stop in ranges[1:-1]):
@@ -134,4 +140,4 @@ def written_once(form: Form, writes: Sequence[Access]) -> bool:
             return False
         seen.append((write, found))
         distinct += [] if twins else [found]
-    return tiled(distinct) is not None
+    return tiled(distinct, dense=False) is not None

@@ -222,8 +222,7 @@ class Form:
             for var, carry in carries.items():
                 carry.next = self._values[var]
             for carry in carries.values() if isinstance(origin, tree.For) else ():
-                if carry.variable and (offer := self._offer(loop, carry)):
-                    carry.contest = offer, self._follow_winner(loop, carry)
+                self._classify(loop, carry)
 
         self._forget(_written_in(origin))
         self._region(loop, loop.body, convert_body)
@@ -236,21 +235,21 @@ class Form:
         loop.carries.append(Carry(None if shared else variable, initial, current, current, result))
         return loop.carries[-1]
 
-    def _offer(self, loop: Loop, carry: Carry) -> Expr | None:
-        """If a variable only keeps the greatest or least of some values: the one that an iteration offers."""
-        choice = self.definitions.get(carry.next, carry.next)
-        offers = set(choice.args[-2:]) - {carry.current}
-        if choice.op not in ("max", "min", "select") or len(offers) != 1 or not is_float(choice.dtype):
-            return None
-        if choice.op == "select":
-            test = self.definitions.get(choice.args[0], choice.args[0])
-            is_strict = test.op in ("gt", "lt") and set(test.args) == set(choice.args[1:])
-            if not is_strict or choice.args[2] is not carry.current:
-                return None
-        kept = carry.current, carry.next
-        uses = [pair for pair in flows(loop.body) if pair[0] in kept]
-        passed_on = any(other.next in kept for other in loop.carries if other is not carry)
-        return offers.pop() if uses == [kept] and not passed_on else None
+    def _classify(self, loop: Loop, carry: Carry) -> None:
+        """Notice a variable that only sums some values, or only keeps the greatest or least of them."""
+        update, own = self.definitions.get(carry.next, carry.next), (carry.current, carry.next)
+        others = set(update.args[-2:]) - {carry.current}
+        uses = [pair for pair in flows(loop.body) if pair[0] in own]
+        passed_on = any(other.next in own for other in loop.carries if other is not carry)
+        if len(others) != 1 or uses != [own] or passed_on:
+            return
+        test = self.definitions.get(update.args[0], update.args[0])
+        is_strict = test.op in ("gt", "lt") and set(test.args) == set(update.args[1:])
+        by_test = update.op == "select" and is_strict and update.args[2] is carry.current
+        if update.op == "add":
+            carry.sums = others.pop()
+        elif carry.variable and (update.op in ("max", "min") or by_test):
+            carry.contest = others.pop(), self._follow_winner(loop, carry)
 
     def _follow_winner(self, loop: Loop, carry: Carry) -> Carry:
         """Add a variable to the loop, here and in the tree: the last iteration that changed the carry."""

@@ -30,6 +30,7 @@ class Request:
     kind: str  # of the launch
     varied: frozenset[int]  # the arguments whose gradients are wanted
     arrived: frozenset[int]  # those that have an incoming gradient
+    direct: frozenset[int] = frozenset()  # and of them, those that get it straight from the op's caller
     intact: frozenset[int] = frozenset()  # the results that reach a tensor as they are, not summed
     equal: tuple[tuple[Expr, Expr], ...] = ()  # lengths of views, each with one that has the same value
     saves: bool = False  # whether the forward body may be changed, to save values
@@ -81,8 +82,9 @@ class _Derivation:
         returned = [index for index in range(len(self.body.parameters), len(arguments)) if arguments[index]]
         after = {index: self._number("after", index) for index in returned}
         outputs = {arguments[index]: after[index] for index in returned if index in request.intact}
-        seeds = [(arguments[i], self._number("incoming", i)) for i in returned if i in request.arrived]
-        adjoints = Reverse(shadows, outputs).reverse(self.form.steps, seeds)
+        seeds = {index: self._number("incoming", index) for index in returned if index in request.arrived}
+        reverse = Reverse(shadows, outputs, {seeds.get(index, arguments[index]) for index in request.direct})
+        adjoints = reverse.reverse(self.form.steps, [(arguments[index], d) for index, d in seeds.items()])
         results = {Source("gradient", arguments.index(var)): d for var, d in adjoints.items()}
 
         self._add_forward_arguments()

@@ -90,8 +90,11 @@ class Replay:
             with self.b.loop(*bounds, loop.step) as self.values[loop.var]:
                 yield
 
-    def run(self, loop: Loop, stop: Expr | None = None, with_history: bool = False) -> dict[Carry, Expr]:
-        """Emit a loop, or its iterations before `stop`. Returns the carries' last values."""
+    @contextmanager
+    def advancing(
+        self, loop: Loop, stop: Expr | None = None, with_history: bool = False
+    ) -> Iterator[dict[Carry, Expr]]:
+        """Opens a loop's iterations in order, for the caller to replay. Gives a variable for each carry."""
         b = self.b
         variables = {carry: b.variable(self.value(carry.initial)) for carry in loop.carries}
         lanes = [outer for outer in loops_in(loop.path) if outer.lanes and b.in_lanes]
@@ -101,20 +104,24 @@ class Replay:
                 if with_history:
                     self.history[carry] = self.tapes.new(carry.current.dtype, [*lanes, loop])
                     self.store(self.history[carry], self.values[carry.current])
-            self.replay(loop.body)
+            yield variables
             for carry, variable in variables.items():
                 if carry.reduction:
                     b.reduce(variable, carry.reduction, self.value(carry.next))
                 else:
                     b.assign(variable, self.value(carry.next))
-        return {carry: b.let(variable) for carry, variable in variables.items()}
+
+    def run(self, loop: Loop, stop: Expr | None = None, with_history: bool = False) -> dict[Carry, Expr]:
+        """Emit a loop, or its iterations before `stop`. Returns the carries' last values."""
+        with self.advancing(loop, stop, with_history) as variables:
+            self.replay(loop.body)
+        return {carry: self.b.let(variable) for carry, variable in variables.items()}
 
     def restore(self, loop: Loop, iteration: Expr) -> None:
         """Give a loop's variable and carries the values with which this iteration began."""
-        if (
-            self.form.body.in_lanes
-        ):  # a per-element body has no memory, so it runs the earlier iterations again
+        has_memory = not self.form.body.in_lanes
+        if not has_memory:  # so a per-element body runs the earlier iterations again
             self.values |= {carry.current: value for carry, value in self.run(loop, iteration).items()}
         self.values[loop.var] = iteration
-        for carry in () if loop.lanes or self.form.body.in_lanes else loop.carries:
+        for carry in loop.carries if has_memory and not loop.lanes else ():
             self.values[carry.current] = self.load(self.history[carry])

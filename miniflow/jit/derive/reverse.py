@@ -41,9 +41,10 @@ class _Totals:
 
 
 class Reverse(Replay):
-    def __init__(self, shadows: Shadows, results: dict[Expr, Expr]) -> None:
+    def __init__(self, shadows: Shadows, results: dict[Expr, Expr], direct: set[Expr | Buffer]) -> None:
         super().__init__(shadows.tapes, results)
         self.shadows, self.active = shadows, shadows.active
+        self.plain = direct  # the op's own incoming gradients, and what PLAIN operations make of them
         self.waiting: dict[Read, Place] = {}  # the gradients of deferred reads
 
     def reverse(self, steps: Steps, seeds: Terms = ()) -> Adjoints:
@@ -70,7 +71,9 @@ class Reverse(Replay):
     def _add(self, adjoints: Adjoints, terms: Terms) -> None:
         for var, term in terms:
             if term and var in self.active:
+                is_plain = self.plain >= {term, adjoints.get(var, term)}
                 adjoints[var] = self.b.let(adjoints[var] + term if var in adjoints else term)
+                self.plain.update([adjoints[var]] * is_plain)
 
     def _passes_gradient(self, loop: Loop) -> bool:
         writes = (write for buffer in self.shadows.buffers for write in self.tapes.writes.get(buffer, ()))
@@ -84,7 +87,9 @@ class Reverse(Replay):
                 self.form.body.where, f"`{value.op}` has no known derivative", "Compute it another way"
             )
         args = [*map(self.value, value.args)]
-        return zip(value.args, rules.gradients_of(value.op, d, self.value(var), args), strict=True)
+        found = rules.gradients_of(value.op, d, self.value(var), args, guarded=d not in self.plain)
+        self.plain.update(filter(None, found) if d in self.plain and value.op in rules.PLAIN else ())
+        return zip(value.args, found, strict=True)
 
     def _read(self, read: Read, d: Expr) -> Terms:
         if not (loop := self.shadows.deferred.get(read)):
@@ -104,6 +109,8 @@ class Reverse(Replay):
         d = self.load(place)
         if not (write.adds or write.buffer in self.shadows.constant):
             self.store(place, cast(0, d.dtype))
+        if write.buffer in self.plain and write.buffer in self.shadows.constant:
+            self.plain.add(d)
         return d
 
     def _product(self, product: Product) -> None:
@@ -158,8 +165,8 @@ class Reverse(Replay):
             if self.active.isdisjoint((carry.current, carry.next, carry.result)):
                 continue
             d = adjoints.pop(carry.result, cast(0, carry.result.dtype))
-            if carry.reduction == "add":
-                constant.append((carry.next, d))
+            if carry.reduction == "add" or carry.sums:
+                constant.append((carry.sums or carry.next, d))
                 terms.append((carry.initial, d))
             elif carry.reduction or carry.contest:
                 offer, winner = self._winner(loop, carry)
@@ -170,7 +177,8 @@ class Reverse(Replay):
         only = self.shadows.decided_by(loop)
         self._clear_waiting(loop)
         totals = _Totals(b)
-        with self._backwards(loop, contests[only][1] if only else None):
+        in_order = not (only or carried or self.shadows.changes_in(loop))
+        with self._iterations(loop, in_order, contests[only][1] if only else None):
             index = self.value(loop.index)
             seeds = [
                 (offer, select(apply("eq", index, winner), d, 0)) for offer, winner, d in contests.values()
@@ -205,8 +213,8 @@ class Reverse(Replay):
         return carry.next, b.let(select(rules.keeps_first(op, self.value(carry.initial), best), stop, first))
 
     @contextmanager
-    def _backwards(self, loop: Loop, only: Expr | None) -> Iterator[None]:
-        """Opens the iterations from last to first, or `only` one of them."""
+    def _iterations(self, loop: Loop, in_order: bool, only: Expr | None) -> Iterator[None]:
+        """Opens `only` one iteration, or all: from last to first, unless no gradient passes between them."""
         b, step = self.b, loop.step
         start, stop = self.value(loop.start), self.value(loop.stop)
         if only:
@@ -215,6 +223,9 @@ class Reverse(Replay):
                 yield
         elif loop.lanes and loop not in self.shadows.scalar:
             with self.iterating(loop):
+                yield
+        elif in_order and not loop.lanes:  # and so the carries need no tape
+            with self.advancing(loop):
                 yield
         else:
             sign = 1 if step > 0 else -1

@@ -64,15 +64,16 @@ _SCALING: dict[str, Rule] = {
 }
 
 KNOWN = {*_PASSING, *_SCALING}
+PLAIN = {"add", "sub", "neg", "cast", "mul"}  # these neither cut a gradient off nor saturate
 CHEAP = {*_PASSING, "mul"}  # quicker to compute again than to load
 
 
-def gradients_of(op: str, d: Expr, out: Expr, args: list[Expr]) -> tuple[Expr | None, ...]:
-    """A zero gradient stays zero whatever the slope, so a value that is not used cannot spread a NaN."""
+def gradients_of(op: str, d: Expr, out: Expr, args: list[Expr], guarded: bool) -> tuple[Expr | None, ...]:
+    """`guarded`, a zero gradient stays zero whatever the slope, so an unused value cannot spread a NaN."""
     if op in _PASSING:
         return _PASSING[op](d, out, *args)
     factors = args if op == "mul" else args[1:] if op == "div" else []
     found = _SCALING[op](d, out, *args)
-    if any(0 < abs(factor.constant or 0) < math.inf for factor in factors):
+    if not guarded or any(0 < abs(factor.constant or 0) < math.inf for factor in factors):
         return found
     return tuple(gradient and select(apply("eq", d, 0), 0, gradient) for gradient in found)

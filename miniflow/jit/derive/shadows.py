@@ -13,7 +13,7 @@ from miniflow.jit.derive.footprints import NONE, Polynomial, footprint, tiled
 from miniflow.jit.derive.ssa import Carry, Loop, Read, Write, walk
 from miniflow.jit.derive.tapes import Tapes
 from miniflow.jit.tree import Buffer, Expr
-from miniflow.jit.views import Element
+from miniflow.jit.views import Element, Window
 
 
 class Shadows:
@@ -30,7 +30,7 @@ class Shadows:
         ]
         self.buffers: dict[Buffer, Buffer] = {}
         self.constant: set[Buffer] = set()  # those whose shadow is the incoming gradient, and only read
-        self.first: set[Read] = set()  # these come first in reverse and cover the shadow, so they store
+        self.first: set[Read] = set()  # in reverse, nothing has added to their elements yet, so they store
         self.scalar: set[Loop] = set()  # `lanes` loops whose reverse runs one iteration at a time
         self.deferred: dict[Read, Loop] = {}  # lanes would collide, so these add to the shadow after the loop
         for loop in walk(self.form.steps):
@@ -52,12 +52,17 @@ class Shadows:
             return self.interface.local(self.interface.bound(buffer), buffer.dtype)
         by_sequence = language.SeqOut if self.tapes.kind == "sequence" else language.SeqSum
         roles = {"own": language.Out, "sequence": by_sequence, "siblings": SiblingsSum, "whole": language.Sum}
-        shadow = self.interface.add("gradient", buffer, role := roles[window.role.part])
+        reads, role = [read for read in self.reads if read.buffer == buffer], roles[window.role.part]
+        if role is language.Sum and self._rows_are_apart(reads):  # the launch fills it with zeros
+            self.first.update(self._if_distinct(reads))
+            return self.interface.add("gradient", buffer, language.SharedOut)
+        shadow = self.interface.add("gradient", buffer, role)
         if not role.sums:
-            covering = self._covering([read for read in self.reads if read.buffer == buffer], window.size)
+            covering = self._covering(reads, window.size)
             self.first.update(covering)
             if not covering:
                 self.interface.initialize(shadow)
+                self.first.update(self._if_distinct(reads))
         return shadow
 
     def _of_written(self, buffer: Buffer, varied: bool, arrived: bool) -> Buffer:
@@ -76,6 +81,25 @@ class Shadows:
             shadow = interface.local(interface.bound(buffer), buffer.dtype)
         interface.initialize(shadow, interface.add("incoming", buffer) if arrived else None)
         return shadow
+
+    def _if_distinct(self, reads: list[Read]) -> list[Read]:
+        """The reads, if no element is read twice."""
+        return reads if tiled([footprint(self.form, read) for read in reads], dense=False) else []
+
+    def _rows_are_apart(self, reads: list[Read]) -> bool:
+        """Whether the rows of a `per_row` launch read different parts of a Shared tensor."""
+        span = self.tapes.kind == "row" and tiled([*{footprint(self.form, read) for read in reads}])
+        if not span:
+            return False
+        row, size = self.form.body.item[language.row], span[1] - span[0]
+        stride = span[0].slope(row)
+        rest = span[0] - stride * Polynomial.of(row)
+        same_for_all = self.interface.sizes.keys() - self.form.body.item.values()
+        windows = [p for p in self.form.body.parameters if isinstance(p, Window) and p.role.part != "whole"]
+        same_for_all -= {window.rows for window in windows}
+        if any(self.form.sources(unknown) - same_for_all for unknown in rest.unknowns + size.unknowns):
+            return False
+        return stride.is_multiple_of(size)
 
     def _covering(self, reads: list[Read], size: Expr) -> list[Read]:
         """The last reads, if they touch each element once, and in reverse do so before any other read."""
@@ -96,6 +120,15 @@ class Shadows:
             if tiled([footprints[read] for read in last]) == (NONE, Polynomial.of(self.form.value(size))):
                 return last if all(follows(read, last) for read in reads[:split]) else []
         return []
+
+    def changes_in(self, loop: Loop) -> bool:
+        """Whether a gradient may pass through memory from one iteration to another."""
+        for buffer in self.buffers.keys() - self.constant:
+            writes = [write for write in self.tapes.writes.get(buffer, ()) if loop in write.path]
+            is_read = any(read.buffer == buffer and loop in read.path for read in self.reads)
+            if writes and (is_read or not all(write.adds for write in writes)):
+                return True
+        return False
 
     def decided_by(self, loop: Loop) -> Carry | None:
         """The maximum or minimum through which alone a gradient enters a loop, so reaching one iteration."""

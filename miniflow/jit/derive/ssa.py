@@ -70,6 +70,7 @@ class Carry:
     next: Expr  # when it ends
     result: Expr
     reduction: str | None = None
+    sums: Expr | None = None  # for a total that the loop only adds to: the term of each iteration
     # For a running maximum or minimum: the value that each iteration offers, and the last that was taken.
     contest: tuple[Expr, Carry] | None = None
 
