@@ -1,8 +1,8 @@
 """The forward-only ops of examples/forward_only.py: forward plus backward, in float32.
 
 "By hand" is miniflow with a backward kernel written for the op. There are 16,000 rows of 128, in sequences of
-long-tailed lengths with mean 50. MaxSim has 4,000 such rows, and queries of mean length 8. The peers get ready
-made every index array that follows from the LoD alone.
+long-tailed lengths with mean 50. MaxSim has 4,000 such rows, and queries of mean length 8. The peers get
+ready made every index array that follows from the LoD alone.
 """
 
 import importlib

@@ -3,8 +3,7 @@
 import math
 
 from miniflow import jit
-from miniflow.core.op import Op
-from miniflow.jit.function import Function
+from miniflow.kernels.arithmetic import register_elementwise
 from miniflow.ops import activations as ops
 
 GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715
@@ -47,18 +46,8 @@ def exp(x: float) -> float:
 
 
 @jit.per_element
-def exp_grad(d_out: float, out: float) -> float:
-    return d_out * out
-
-
-@jit.per_element
 def log(x: float) -> float:
     return math.log(x)
-
-
-@jit.per_element
-def log_grad(d_out: float, x: float) -> float:
-    return d_out / x
 
 
 @jit.per_element
@@ -67,18 +56,8 @@ def sqrt(x: float) -> float:
 
 
 @jit.per_element
-def sqrt_grad(d_out: float, out: float) -> float:
-    return d_out / (2.0 * out)
-
-
-@jit.per_element
 def cos(x: float) -> float:
     return math.cos(x)
-
-
-@jit.per_element
-def cos_grad(d_out: float, x: float) -> float:
-    return -d_out * math.sin(x)
 
 
 @jit.helper
@@ -107,30 +86,15 @@ def clip(x: float, low: float, high: float) -> float:
     return low if x < low else high if x > high else x
 
 
-@jit.per_element
-def clip_grad(d_out: float, x: float, low: float, high: float) -> float:
-    return d_out if low <= x <= high else 0.0
+for _body in (relu, tanh, sigmoid, exp, log, sqrt, cos, gelu, clip):
+    register_elementwise(getattr(ops, _body.name), _body)
 
 
-def register_unary(op: Op, body: Function, grad_body: Function) -> None:
-    """Both bodies end with the op's attributes. The second gets whichever of X and Out backward keeps."""
-
-    @jit.kernel(op)
-    def forward(ctx: jit.Context) -> None:
-        body(ctx.input("X"), *map(ctx.attr, op.attributes), out=ctx.output("Out"))
-
-    @jit.kernel(op.grad)
-    def backward(ctx: jit.Context) -> None:
-        kept = ctx.optional("X") or ctx.input("Out")
-        grad_body(ctx.grad("Out"), kept, *map(ctx.attr, op.attributes), out=ctx.grad("X"))
+@jit.kernel(ops.relu.grad)
+def relu_grad_kernel(ctx: jit.Context) -> None:
+    relu_grad(ctx.grad("Out"), ctx.input("Out"), out=ctx.grad("X"))
 
 
-register_unary(ops.relu, relu, relu_grad)
-register_unary(ops.tanh, tanh, tanh_grad)
-register_unary(ops.sigmoid, sigmoid, sigmoid_grad)
-register_unary(ops.exp, exp, exp_grad)
-register_unary(ops.log, log, log_grad)
-register_unary(ops.sqrt, sqrt, sqrt_grad)
-register_unary(ops.cos, cos, cos_grad)
-register_unary(ops.gelu, gelu, gelu_grad)
-register_unary(ops.clip, clip, clip_grad)
+@jit.kernel(ops.gelu.grad)
+def gelu_grad_kernel(ctx: jit.Context) -> None:
+    gelu_grad(ctx.grad("Out"), ctx.input("X"), ctx.attr("approximate"), out=ctx.grad("X"))

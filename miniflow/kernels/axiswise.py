@@ -8,7 +8,7 @@ from miniflow.core.dtypes import FLOATS, NUMBERS
 from miniflow.jit import In, Out, Shared, finfo, lanes
 from miniflow.kernels.axes import as_sequences, rows_along
 from miniflow.kernels.linalg import inverse, largest, products
-from miniflow.kernels.ranking import top_k, top_k_grad
+from miniflow.kernels.ranking import top_k
 from miniflow.kernels.softmax import log_of_total, softmax
 from miniflow.ops import axiswise as ops
 
@@ -58,17 +58,12 @@ def cumsum(ctx: jit.Context) -> None:
         running_sums(zero, x, out.reshape(*x.dims), ctx.attr("reverse"))
 
 
-row_top_k, row_top_k_grad = jit.per_row(top_k), jit.per_row(top_k_grad)
+row_top_k = jit.per_row(top_k)
 
 
 @jit.kernel(ops.topk, NUMBERS)
 def topk(ctx: jit.Context) -> None:
     row_top_k(ctx.input("X").as_rows(), ctx.output("Out").as_rows(), ctx.output("Indices").as_rows())
-
-
-@jit.kernel(ops.topk.grad)
-def topk_grad(ctx: jit.Context) -> None:
-    row_top_k_grad(ctx.grad("X").as_rows(), ctx.input("Indices").as_rows(), ctx.grad("Out").as_rows())
 
 
 @jit.per_row

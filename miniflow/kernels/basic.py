@@ -23,11 +23,6 @@ def view(ctx: jit.Context) -> None:
     ctx.alias("Out", ctx.input("X"))
 
 
-@jit.kernel(ops.reshape.grad)
-def view_grad(ctx: jit.Context) -> None:
-    ctx.alias("X@GRAD", ctx.grad("Out"))
-
-
 @jit.kernel(ops.add_n, NUMBERS)
 def add_n(ctx: jit.Context) -> None:
     terms, out = ctx.inputs("X"), ctx.output("Out")

@@ -13,7 +13,6 @@ from miniflow.core.dims import ONE, Dim, product
 from miniflow.core.dtypes import DTYPES, INTS, NUMBERS
 from miniflow.core.indexing import WHOLE
 from miniflow.jit import In, Out, Shared, lanes, require, row
-from miniflow.jit.function import Function
 from miniflow.jit.standard import add_rows, check_ids, copy
 from miniflow.kernels.lookup import gather, gather_grad, pick_row
 from miniflow.ops import indexing as ops
@@ -52,33 +51,10 @@ def slice_columns(whole: In, part: Out, edge: int, count: int, size: int, fixed:
 
 
 @jit.per_row
-def slice_columns_grad(whole: Out, part: In, edge: int, count: int, size: int, fixed: Fixed) -> None:
-    step, block = fixed.step, fixed.size or size
-    start = (edge if step > 0 else edge - 1) * block
-    for j in lanes(len(whole)):
-        whole[j] = 0.0
-    if step == 1 or fixed.size == 1:
-        for j in lanes(len(part)):
-            whole[start + j * step] = part[j]
-    else:
-        for i in range(count):
-            for j in lanes(block):
-                whole[start + i * step * block + j] = part[i * block + j]
-
-
-@jit.per_row
 def slice_rows(whole: Shared, part: Out, edge: int, fixed: Fixed) -> None:
     step = fixed.step
     for j in lanes(len(part)):
         part[j] = whole[(edge if step > 0 else edge - 1) + row() * step, j]
-
-
-@jit.per_row
-def slice_rows_grad(whole: Out, part: Shared, edge: int, fixed: Fixed) -> None:
-    distance, stride = row() - edge if fixed.step > 0 else edge - 1 - row(), abs(fixed.step)
-    is_taken = 0 <= distance // stride < len(part) and distance % stride == 0
-    for j in lanes(len(whole)):
-        whole[j] = part[distance // stride, j] if is_taken else 0.0
 
 
 def _cuts(ctx: jit.Context, dims: Sequence[Dim]) -> list[Cut]:
@@ -95,43 +71,20 @@ def _cuts(ctx: jit.Context, dims: Sequence[Dim]) -> list[Cut]:
     return cuts
 
 
-def _stages(ctx: jit.Context, whole: jit.Tensor, cuts: list[Cut]) -> list[jit.Tensor]:
-    """`whole`, and a new tensor for what is left after each cut."""
-    stages, dims = [whole], list(whole.dims)
-    for cut in cuts:
-        dims[cut.axis] = cut.length
-        stages.append(ctx.temporary(dims, whole.dtype))
-    return stages
-
-
-def _launch(for_rows: Function, for_columns: Function, whole: jit.Tensor, part: jit.Tensor, cut: Cut) -> None:
-    if cut.axis == 0:
-        for_rows(whole, part, cut.edge, Fixed(step=cut.step))
-    else:
-        size = product(whole.dims[cut.axis + 1 :])
-        matrices = whole.as_rows(cut.axis), part.as_rows(cut.axis)
-        for_columns(*matrices, cut.edge, cut.length, size, Fixed(size.size, cut.step))
-
-
 @jit.kernel(ops.slice, DTYPES)
 @jit.kernel(ops.getitem, DTYPES)
 def getitem(ctx: jit.Context) -> None:
     x = ctx.optional("X") or ctx.input("Input")
-    stages = _stages(ctx, x, cuts := _cuts(ctx, x.dims))
-    for stage in zip(stages, stages[1:], cuts, strict=False):
-        _launch(slice_rows, slice_columns, *stage)
-    ctx.alias("Out", stages[-1])
-
-
-@jit.kernel(ops.slice.grad)
-@jit.kernel(ops.getitem.grad)
-def getitem_grad(ctx: jit.Context) -> None:
-    slot = "X@GRAD" if ctx.has_output("X@GRAD") else "Input@GRAD"
-    stages = _stages(ctx, ctx.output(slot), cuts := _cuts(ctx, ctx.output(slot).dims))
-    stages[-1] = ctx.grad("Out").reshape(*stages[-1].dims)
-    for stage in reversed([*zip(stages, stages[1:], cuts, strict=False)]):
-        _launch(slice_rows_grad, slice_columns_grad, *stage)
-    ctx.alias(slot, stages[0])
+    for axis, length, edge, step in _cuts(ctx, x.dims):
+        part = ctx.temporary([*x.dims[:axis], length, *x.dims[axis + 1 :]], x.dtype)
+        size = product(x.dims[axis + 1 :])
+        fixed = Fixed(size.size, step)
+        if axis == 0:
+            slice_rows(x, part, edge, fixed)
+        else:
+            slice_columns(x.as_rows(axis), part.as_rows(axis), edge, length, size, fixed)
+        x = part
+    ctx.alias("Out", x)
 
 
 @jit.helper
@@ -154,21 +107,6 @@ def pick(x: In, index: In, out: Out, length: int, count: int, size: int, fixed: 
                 out[i * block + j] = x[source * block + j]
 
 
-@jit.per_row
-def pick_grad(d_x: Out, index: In, d_out: In, length: int, count: int, size: int, fixed: Fixed) -> None:
-    block = fixed.size or size
-    for j in lanes(len(d_x)):
-        d_x[j] = 0.0
-    if fixed.size == 1:
-        for i in range(len(d_out)):
-            d_x[within(index[i], length)] += d_out[i]
-    else:
-        for i in range(count):
-            for j in lanes(block):
-                source = within(index[i if fixed.by_block else i * block + j], length)
-                d_x[source * block + j] += d_out[i * block + j]
-
-
 @contextmanager
 def _stretched(
     ctx: jit.Context, x: jit.Tensor, dims: Sequence[Dim], sums: bool = False
@@ -185,36 +123,26 @@ def _stretched(
         copy(wide, out=x)
 
 
-def _pick_along(ctx: jit.Context, body: Function, x: jit.Tensor, out: jit.Tensor) -> None:
-    """Launch `pick` or `pick_grad`, for `take` or `take_along_axis`."""
+@jit.kernel(ops.take_along_axis, DTYPES)
+def take_along_axis(ctx: jit.Context) -> None:
+    x, out = ctx.input("X"), ctx.output("Out")
     axis, index = ctx.attr("axis") % len(x.dims), ctx.input("Index")
     after = len(x.dims) - axis - 1
-    if ctx.operation.type in ("take", "take_grad"):
-        # All rows get the same ids, which are checked even if there are no rows.
+    if ctx.operation.op is ops.take:  # all rows get the same ids, which are checked even for none
         check_ids(index.reshape(index.size), x.dims[axis], checked := ctx.temporary([index.size], "int64"))
         index = checked.reshape(*[ONE] * axis, index.size, *[ONE] * after)
     lead, count, trail = out.dims[:axis], index.dims[axis], out.dims[len(out.dims) - after :]
     size, by_block = product(trail), all(dim.size == 1 for dim in index.dims[axis + 1 :])
     with (
-        _stretched(ctx, x, [*lead, x.dims[axis], *trail], sums=body is pick_grad) as x,
+        _stretched(ctx, x, [*lead, x.dims[axis], *trail]) as x,
         _stretched(ctx, index, [*lead, count, *([ONE] * after if by_block else trail)]) as index,
     ):
         matrices = (tensor.as_rows(axis) for tensor in (x, index, out))
-        body(*matrices, x.dims[axis], count, size, Fixed(size.size, by_block=by_block))
+        pick(*matrices, x.dims[axis], count, size, Fixed(size.size, by_block=by_block))
 
 
 def _takes_rows(ctx: jit.Context, x: jit.Tensor) -> bool:
     return ctx.attr("axis") % len(x.dims) == 0
-
-
-@jit.kernel(ops.take_along_axis, DTYPES)
-def take_along_axis(ctx: jit.Context) -> None:
-    _pick_along(ctx, pick, ctx.input("X"), ctx.output("Out"))
-
-
-@jit.kernel(ops.take_along_axis.grad)
-def take_along_axis_grad(ctx: jit.Context) -> None:
-    _pick_along(ctx, pick_grad, ctx.grad("X"), ctx.grad("Out"))
 
 
 @jit.kernel(ops.take, DTYPES)
@@ -224,7 +152,7 @@ def take(ctx: jit.Context) -> None:
 
 @jit.kernel(ops.take.grad)
 def take_grad(ctx: jit.Context) -> None:
-    (gather_grad if _takes_rows(ctx, ctx.grad("X")) else take_along_axis_grad)(ctx)
+    gather_grad(ctx) if _takes_rows(ctx, ctx.grad("X")) else ctx.derive()  # rows get a sparse gradient
 
 
 @jit.kernel(ops.scatter_add, NUMBERS)

@@ -4,14 +4,12 @@ from math import exp
 
 from miniflow import jit
 from miniflow.core.dtypes import NUMBERS
-from miniflow.jit import In, Out, SeqIn, SeqSum, Siblings, View, lanes, length, local, position
-from miniflow.jit.standard import truncate
+from miniflow.jit import In, Out, SeqIn, SeqSum, Siblings, View, lanes, length, position
+from miniflow.jit.sorting import RUN, sort_run
 from miniflow.kernels.losses import logistic_loss, logistic_loss_slope
 from miniflow.kernels.maxima import exceeds
 from miniflow.kernels.softmax import log_of_total, softmax, softmax_columns, softmax_columns_grad
 from miniflow.ops import ranking as ops
-
-SHORT_LIST = 96  # up to this length, comparing all pairs in SIMD lanes beats the branches of a heap
 
 
 @jit.per_sequence
@@ -78,23 +76,10 @@ def select_by_heap(x: View, best: View) -> None:
         sink(x, best, size, 0, last)
 
 
-@jit.helper
-def select_by_counting(x: View, best: View) -> None:
-    ranks = local(SHORT_LIST)
-    for i in lanes(x.size):
-        value, rank = x[i], 0.0
-        for j in range(x.size):
-            rank += 1.0 if outranks(x[j], j, value, i) else 0.0
-        ranks[i] = rank
-    for i in range(x.size):
-        if ranks[i] < best.size:
-            best[truncate(ranks[i])] = i
-
-
 @jit.per_sequence
 def top_k(x: In, out: Out, indices: Out) -> None:
-    if x.size <= SHORT_LIST:
-        select_by_counting(x, indices)
+    if x.size <= RUN:
+        sort_run(x, 0, x.size, indices, exceeds)
     elif indices.size:
         select_by_heap(x, indices)
     for i in lanes(out.size):
@@ -104,19 +89,6 @@ def top_k(x: In, out: Out, indices: Out) -> None:
 @jit.kernel(ops.sequence_topk, NUMBERS)
 def sequence_topk(ctx: jit.Context) -> None:
     top_k(ctx.input("X"), ctx.output("Out"), ctx.output("Indices"))
-
-
-@jit.per_sequence
-def top_k_grad(d_x: Out, indices: In, d_out: In) -> None:
-    for i in lanes(d_x.size):
-        d_x[i] = 0.0
-    for i in lanes(indices.size):
-        d_x[indices[i]] = d_out[i]
-
-
-@jit.kernel(ops.sequence_topk.grad)
-def sequence_topk_grad(ctx: jit.Context) -> None:
-    top_k_grad(ctx.grad("X"), ctx.input("Indices"), ctx.grad("Out"))
 
 
 @jit.per_row

@@ -7,7 +7,7 @@ from math import inf, isnan, log
 from miniflow import jit
 from miniflow.core.dims import ONE, Dim, product
 from miniflow.core.dtypes import FLOATS, NUMBERS
-from miniflow.jit import In, Out, SeqIn, SeqSum, lanes
+from miniflow.jit import In, Out, SeqSum, lanes
 from miniflow.jit.standard import copy
 from miniflow.jit.tensor import MAX_LOCAL
 from miniflow.kernels.axes import as_sequences, rows_along
@@ -45,12 +45,6 @@ def sum_rows(x: In, out: SeqSum) -> None:
         out[j] += x[j]
 
 
-@jit.per_row
-def repeat_rows(out: Out, x: SeqIn) -> None:
-    for j in lanes(len(x)):
-        out[j] = x[j]
-
-
 def summed(ctx: jit.Context, x: jit.Tensor) -> jit.Tensor:
     for run in reversed(_runs(_axes(ctx, x))):
         total = ctx.temporary(_ones_at(x.dims, run), x.dtype)
@@ -62,44 +56,15 @@ def summed(ctx: jit.Context, x: jit.Tensor) -> jit.Tensor:
     return x
 
 
-def spread(ctx: jit.Context, d_out: jit.Tensor) -> None:
-    """Repeat the gradient of a sum along the summed axes."""
-    dims, axes = ctx.grad("X").dims, _axes(ctx, ctx.grad("X"))
-    gradient = d_out.reshape(*_ones_at(dims, axes))
-    for run in _runs(axes):
-        wider = ctx.temporary([*dims[: run.stop], *gradient.dims[run.stop :]], d_out.dtype)
-        if _is_inside(wider, run):
-            repeat_rows(*as_sequences(wider, run, gradient))
-        else:
-            copy(gradient, out=wider)
-        gradient = wider
-    ctx.alias("X@GRAD", gradient)
-
-
-def _per_term(ctx: jit.Context, total: jit.Tensor, x: jit.Tensor) -> jit.Tensor:
-    quotient = ctx.temporary(total.dims, total.dtype)
-    divide(total, product(x.dims[axis] for axis in _axes(ctx, x)), out=quotient)
-    return quotient
-
-
 @jit.kernel(ops.reduce_sum, NUMBERS)
 def reduce_sum(ctx: jit.Context) -> None:
     ctx.alias("Out", summed(ctx, ctx.input("X")))
 
 
-@jit.kernel(ops.reduce_sum.grad)
-def reduce_sum_grad(ctx: jit.Context) -> None:
-    spread(ctx, ctx.grad("Out"))
-
-
 @jit.kernel(ops.reduce_mean)
 def reduce_mean(ctx: jit.Context) -> None:
-    ctx.alias("Out", _per_term(ctx, summed(ctx, ctx.input("X")), ctx.input("X")))
-
-
-@jit.kernel(ops.reduce_mean.grad)
-def reduce_mean_grad(ctx: jit.Context) -> None:
-    spread(ctx, _per_term(ctx, ctx.grad("Out"), ctx.grad("X")))
+    x, total = ctx.input("X"), summed(ctx, ctx.input("X"))
+    divide(total, product(x.dims[axis] for axis in _axes(ctx, x)), out=ctx.output("Out").reshape(*total.dims))
 
 
 @jit.per_row

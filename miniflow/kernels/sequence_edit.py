@@ -5,7 +5,7 @@ from typing import Any
 from miniflow import jit
 from miniflow.core.dtypes import DTYPES, INTS
 from miniflow.jit import In, Out, SeqIn, SeqOut, Shared, Siblings, View, lanes, position
-from miniflow.kernels.basic import view, view_grad
+from miniflow.kernels.basic import view
 from miniflow.ops import sequence_edit as ops
 
 FEW_TOKENS = 64  # comparing with this many is as fast as a bisection
@@ -115,6 +115,5 @@ def sequence_erase(ctx: jit.Context) -> None:
     compact(x, kept, ctx.output("Out"))
 
 
-for _op in (ops.sequence_reshape, ops.lod_reset):
-    jit.kernel(_op, DTYPES)(view)
-    jit.kernel(_op.grad)(view_grad)
+jit.kernel(ops.sequence_reshape, DTYPES)(view)
+jit.kernel(ops.lod_reset, DTYPES)(view)

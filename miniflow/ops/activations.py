@@ -19,6 +19,10 @@ def relu(x: Variable) -> Variable:
     return _unary(x)
 
 
+# Not derived: that would read X, which a fused layer need never store.
+relu.grad_maker(twin("Out"))
+
+
 @op
 def tanh(x: Variable) -> Variable:
     """The hyperbolic tangent."""
@@ -61,15 +65,13 @@ def gelu(x: Variable, approximate: bool = False) -> Variable:
     return _unary(x)
 
 
+# Not derived: its slope is finite at an infinity, and takes fewer operations.
+gelu.grad_maker(twin("X"))
+
+
 @op
 def clip(x: Variable, min: float = -math.inf, max: float = math.inf) -> Variable:
     """X limited to [min, max]. NaN stays. The gradient passes wherever X is in range, ends included."""
     if not min <= max:
         raise InvalidError(f"expected min <= max, but got {min} and {max}")
     return _unary(x)
-
-
-for _op in (relu, tanh, sigmoid, exp, sqrt):
-    _op.grad_maker(twin("Out"))
-for _op_of_x in (log, cos, gelu, clip):
-    _op_of_x.grad_maker(twin("X"))

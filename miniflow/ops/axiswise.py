@@ -12,7 +12,7 @@ from miniflow.core.inference import side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.activations import exp
-from miniflow.ops.checks import axis_within_rows, same_dtype, twin
+from miniflow.ops.checks import axis_within_rows, same_dtype
 from miniflow.ops.optimizers import Epsilon
 
 
@@ -57,9 +57,6 @@ def topk(x: Variable, k: Annotated[int, Field(ge=0)]) -> tuple[Variable, Variabl
 
     check(check_enough, x.dims[-1])
     return x.like([*x.dims[:-1], k]), x.like([*x.dims[:-1], k], dtype="int64")
-
-
-topk.grad_maker(twin("Indices"))
 
 
 def _normalized(x: Variable, axis: int) -> Variable:

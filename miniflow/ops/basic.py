@@ -63,6 +63,7 @@ def mean(x: Variable) -> Variable:
     return x.like([])
 
 
+# Not derived: one launch, where a derived one takes two.
 mean.grad_maker(twin())
 
 
@@ -100,6 +101,3 @@ def reshape(x: Variable, shape: Annotated[Sequence[Annotated[int, Field(ge=-1)]]
     else:
         agree(product(x.dims).dense, product(dims).dense)
     return x.like(dims)
-
-
-reshape.grad_maker(twin())

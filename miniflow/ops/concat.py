@@ -70,6 +70,7 @@ def concat(x: Sequence[Variable], axis: int = 0) -> Variable:
     return x[0].like(_stacked(dims) if i == axis else agree(*dims) for i, dims in enumerate(axes))
 
 
+# Not derived: it knows that the parts do not overlap, so it copies each only once.
 concat.grad_maker(twin())
 
 
@@ -86,4 +87,5 @@ def sequence_concat(x: Sequence[Variable]) -> Variable:
     return x[0].like([rows, *same_shape(*x, start=1)])
 
 
+# Not derived: it knows that the parts do not overlap.
 sequence_concat.grad_maker(twin())

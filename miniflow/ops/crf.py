@@ -37,6 +37,7 @@ def linear_chain_crf(emission: Variable, transition: Variable, label: Variable) 
     return emission.like([rows.parent, 1])
 
 
+# Not derived: the forward-backward algorithm, in a range that cannot overflow.
 linear_chain_crf.grad_maker(twin("Transition", "Label", "Trellis"))
 
 

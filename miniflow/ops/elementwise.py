@@ -6,7 +6,7 @@ from miniflow.core.dtypes import FLOATS, NUMBERS
 from miniflow.core.grad import GradContext, Grads
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import broadcast, same_dtype, twin
+from miniflow.ops.checks import broadcast, same_dtype
 
 
 def _binary(x: Variable, y: Variable, among: Sequence[str] = NUMBERS) -> Variable:
@@ -36,12 +36,6 @@ def elementwise_mul(x: Variable, y: Variable) -> Variable:
 def elementwise_div(x: Variable, y: Variable) -> Variable:
     """X / Y."""
     return _binary(x, y, FLOATS)
-
-
-elementwise_add.grad_maker(twin())
-elementwise_sub.grad_maker(twin())
-elementwise_mul.grad_maker(twin("X", "Y"))
-elementwise_div.grad_maker(twin("Y", "Out"))
 
 
 @op(promote="float32")

@@ -99,10 +99,6 @@ def getitem(x: Variable, key: Key) -> Variable:
     return x.like(dims)
 
 
-slice.grad_maker(twin())
-getitem.grad_maker(twin())
-
-
 @op
 def take(x: Variable, index: Variable, axis: int = 0) -> Variable:
     """NumPy's `take`: the axes of Index replace one of X.
@@ -129,10 +125,6 @@ def take_along_axis(x: Variable, index: Variable, axis: int = -1) -> Variable:
     return x.like(broadcast([*x.dims[:axis], ONE, *x.dims[axis + 1 :]], index.dims))
 
 
-take.grad_maker(twin("Index"))
-take_along_axis.grad_maker(twin("Index"))
-
-
 @op
 def scatter_add(x: Variable, index: Variable, updates: Variable) -> Variable:
     """X, with each row of Updates added to the row that Index names, as by NumPy's `add.at`.
@@ -150,6 +142,7 @@ def scatter_add(x: Variable, index: Variable, updates: Variable) -> Variable:
     return x.like()
 
 
+# Not derived: it picks rows by Index, where a derived one goes through the sorted ids.
 scatter_add.grad_maker(twin("Index"))
 
 

@@ -33,6 +33,7 @@ def lookup_table(
     return w.like([*ids.dims, width])
 
 
+# Not derived: the gradient is sparse.
 lookup_table.grad_maker(twin("Ids"))
 
 
@@ -45,4 +46,5 @@ def gather(x: Variable, index: Variable) -> Variable:
     return x.like(rows=column(index))
 
 
+# Not derived: the gradient is sparse.
 gather.grad_maker(twin("Index"))

@@ -41,6 +41,7 @@ def margin_rank_loss(
     return x1.like(dims)
 
 
+# Not derived: Activated spares it the margin.
 margin_rank_loss.grad_maker(twin("Label", "X1", "X2", "Activated"))
 
 
@@ -56,6 +57,7 @@ def sigmoid_cross_entropy_with_logits(
     return x.like(same_shape(x, label))
 
 
+# Not derived: the exact slope is cheaper than that of the loss's series.
 sigmoid_cross_entropy_with_logits.grad_maker(twin("X", "Label"))
 
 
@@ -102,6 +104,7 @@ def softmax_with_cross_entropy(
     return logits.like(dims)
 
 
+# Not derived: Softmax spares it every `exp`.
 @softmax_with_cross_entropy.grad_maker
 def _(g: GradContext) -> Grads:
     return g.grad_op(wrt=g.wanted, reads=["Softmax", "Label", "Weight", *["Logits"] * g.wants("Label")])

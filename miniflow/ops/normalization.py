@@ -16,6 +16,7 @@ def softmax(x: Variable, axis: int = -1) -> Variable:
     return x.like()
 
 
+# Not derived: Out spares it every `exp`.
 softmax.grad_maker(twin("Out"))
 
 
@@ -38,4 +39,5 @@ def layer_norm(
     return x.like()
 
 
+# Not derived: two passes over a row, where a derived one takes three.
 layer_norm.grad_maker(twin("X", "Scale", "Mean", "InverseStd"))

@@ -41,6 +41,7 @@ def sequence_pad(x: Variable, pad_value: Variable, padded_length: Steps = -1) ->
     return x.like([sequences, steps, *x.dims[1:]]), x.like([sequences], dtype="int64")
 
 
+# Not derived: one pass, where a derived one clears and then adds.
 sequence_pad.grad_maker(twin("Length"))
 
 
@@ -81,6 +82,7 @@ def sequence_unpad(x: Variable, length: Variable) -> Variable:
     return x.like([rows, *(x.dims[2:] or [1])])
 
 
+# Not derived: one pass, where a derived one clears and then adds.
 sequence_unpad.grad_maker(twin())
 
 

@@ -78,6 +78,7 @@ def sequence_filter(x: Variable, mask: Variable) -> Variable:
     return x.like(rows=Dim.computed(given_lengths, length, parent=x.rows.parent))
 
 
+# Not derived: one pass without a branch.
 sequence_filter.grad_maker(twin("Mask"))
 
 
@@ -103,4 +104,5 @@ def sequence_gather(x: Variable, positions: Variable) -> Variable:
     return x.like(rows=positions.rows)
 
 
+# Not derived: it shares its body with the gradient of `sequence_matmul`.
 sequence_gather.grad_maker(twin("Positions"))

@@ -21,6 +21,7 @@ def sequence_log_softmax(x: Variable) -> Variable:
     return x.like()
 
 
+# Not derived: it need not find the maximum again.
 sequence_log_softmax.grad_maker(twin("Out"))
 
 
@@ -40,9 +41,6 @@ def sequence_topk(x: Variable, k: Annotated[int, Field(ge=0, lt=2**63)]) -> tupl
     return x.like(rows=rows), x.like(rows=rows, dtype="int64")
 
 
-sequence_topk.grad_maker(twin("Indices"))
-
-
 @op(no_grad=["Label"])
 def sequence_rank_loss(score: Variable, label: Variable, normalize: bool = False) -> Variable:
     """RankNet's loss for each list, [B, 1], in memory linear in the rows.
@@ -56,4 +54,5 @@ def sequence_rank_loss(score: Variable, label: Variable, normalize: bool = False
     return score.like([lists, 1])
 
 
+# Not derived: it uses the loss's exact slope, and writes rows in parallel.
 sequence_rank_loss.grad_maker(twin("Score", "Label", "Pairs"))

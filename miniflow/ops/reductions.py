@@ -84,8 +84,7 @@ def logsumexp(x: Variable, axis: Axes = -1, keep_dim: bool = False) -> Variable:
     return x.like(_reduced(x, axis, keep_dim))
 
 
-reduce_sum.grad_maker(twin())
-reduce_mean.grad_maker(twin())
+# Not derived: what the forward pass found spares these a second search, and a second `exp`.
 reduce_max.grad_maker(twin("MaxIndex"))
 reduce_min.grad_maker(twin("MaxIndex"))
 logsumexp.grad_maker(twin("Softmax"))

@@ -43,6 +43,7 @@ def sequence_pool(x: Variable, pool_type: PoolType = "average", pad_value: float
     return x.like(rows=x.rows.parent)
 
 
+# Not derived: it writes rows in parallel, and MaxIndex spares it a second search.
 @sequence_pool.grad_maker
 def _(g: GradContext) -> Grads:
     return g.grad_op(wrt=["X"], reads=["MaxIndex"] if "MaxIndex" in g.operation.outputs else [])

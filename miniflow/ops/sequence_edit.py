@@ -56,6 +56,7 @@ def sequence_slice(x: Variable, offset: Variable, length: Variable) -> Variable:
     return x.like(rows=Dim.computed(_sliced, offset, length, x.rows.offsets, parent=x.rows.parent))
 
 
+# Not derived: it writes rows in parallel, where a derived one takes a sequence at a time.
 sequence_slice.grad_maker(twin("Offset"))
 
 
@@ -83,9 +84,6 @@ def sequence_reshape(x: Variable, new_dim: Count) -> Variable:
     width, new_width = product(x.dims[1:]), as_dim(new_dim)
     recut = Dim.computed(_recut, x.rows.offsets, width, new_width, parent=x.rows.parent)
     return x.like([x.rows if width is new_width else recut, new_dim])
-
-
-sequence_reshape.grad_maker(twin())
 
 
 def _between(offsets: np.ndarray, rows: int) -> Lengths:
@@ -122,6 +120,3 @@ def lod_reset(x: Variable, y: Variable | None = None, target_lod: Ints | None = 
 
     check(check_rows, x.rows, as_dim(offsets[-1] if cuts(offsets, offsets[-1]) else -1))
     return x.like(rows=Dim.computed(lambda: offsets, parent=as_dim(len(offsets) - 1)))
-
-
-lod_reset.grad_maker(twin())

@@ -54,4 +54,5 @@ def sequence_expand(x: Variable, y: Variable, ref_level: int = -1) -> Variable:
     return x.like(rows=Dim.computed(_repeated, x.rows.offsets, copies.offsets, parent=sequences))
 
 
+# Not derived: it sums the copies with compensation, in one pass.
 sequence_expand.grad_maker(twin("Y"))

@@ -39,4 +39,5 @@ def sequence_conv(
     return x.like([rows, filters])
 
 
+# Not derived: on a GPU, the products are calls of cuBLAS.
 sequence_conv.grad_maker(twin("X", "Filter"))
