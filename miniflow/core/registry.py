@@ -125,9 +125,7 @@ class OpRegistry:
         """The derived kernel for a grad op's key, even if a written one takes its place."""
         found = self._derived(key)
         if not (kernel := found.get(library) or found.get("plain")):
-            raise NotFoundError(
-                f"no gradient is derived for {key}: its op has a maker, or no jit kernel"
-            )
+            raise NotFoundError(f"no gradient is derived for {key}: its op has a maker, or no jit kernel")
         return kernel
 
     def _variants(self, key: Key) -> dict[str, Kernel]:

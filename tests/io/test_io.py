@@ -293,3 +293,11 @@ def test_version_1_still_opens_and_trains():
     executor = mf.Executor(scope=scope)
     losses = [float(executor.run(program, FEED, ["loss"])[0]) for _ in range(3)]
     assert losses == pytest.approx([0.687023, 0.678083, 0.408196], rel=1e-4)
+
+
+def test_grad_ops_that_are_now_derived_resume():
+    """The file has each whose op had a grad maker in version 1, with only the slots that it read."""
+    program, scope = mf.load(SAVED / "makers1.safetensors")
+    executor, feed = mf.Executor(scope=scope), {"x": [[[1, -2, 0.5, 3], [0, 1, -1, 2]], [[2, 2, -3, 0]]]}
+    losses = [float(executor.run(program, feed, ["loss"])[0]) for _ in range(3)]
+    assert losses == pytest.approx([9.927608, 9.779249, 9.645831], rel=1e-5)
