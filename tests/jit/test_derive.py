@@ -220,6 +220,15 @@ def stencil(x: In, taps: Shared, out: Out):
         out[j] = total
 
 
+@case(rows(19), rows(19))
+@jit.per_row
+def both_directions(x: In, y: In, out: Out):
+    for j in lanes(len(x)):
+        out[j] = x[len(x) - 1 - j] * exp(x[j])
+    for j in range(len(x)):
+        out[j] += y[len(x) - 1 - j] * exp(y[j])
+
+
 @case(rows(1))
 @jit.per_sequence
 def sorted_until_a_limit(x: In, out: Out):

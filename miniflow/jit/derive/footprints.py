@@ -74,17 +74,19 @@ Axis = tuple[Polynomial, Polynomial]  # a stride and a count
 class Footprint:
     first: Polynomial
     axes: tuple[tuple[Loop | None, Axis], ...]  # None for an axis of a tile
+    descending: frozenset[Loop]  # the loops that go along their axis from its end
 
     def beside(self, other: Footprint) -> object:
         """Equal for two accesses that touch the same elements in each iteration of the loops round both."""
         shared = {loop for loop, _ in other.axes}
-        return self.first, Counter((loop if loop in shared else None, axis) for loop, axis in self.axes)
+        axes = Counter((loop if loop in shared else None, axis) for loop, axis in self.axes)
+        return self.first, axes, self.descending & shared
 
 
 def footprint(form: Form, access: Access) -> Footprint | None:
     """None unless the index is linear in the loops' variables, and nothing else in it changes."""
     of = functools.partial(Polynomial.of, definitions=form.definitions)
-    first = of(access.index)
+    first, descending = of(access.index), set()
     axes: list[tuple[Loop | None, Axis]] = [(None, (of(s), of(count))) for s, count in access.spans]
     for loop in reversed(access.loops):
         slope, count = first.slope(loop.var), (of(loop.stop) - of(loop.start)) * of(loop.step)
@@ -95,11 +97,12 @@ def footprint(form: Form, access: Access) -> Footprint | None:
         first, stride = first + slope * (of(loop.start) - of(loop.var)), slope * of(loop.step)
         if stride.typical < 0:
             first, stride = first + stride * (count - UNIT), NONE - stride
+            descending.add(loop)
         axes.append((loop, (stride, count)))
     sizes = [first, *(size for _, axis in axes for size in axis)]
     sources = {var for size in sizes for unknown in size.unknowns for var in form.sources(unknown)}
     changes = any(form.is_inside(var, loop) for var in sources for loop in access.loops)
-    return None if changes else Footprint(first, tuple(axes))
+    return None if changes else Footprint(first, tuple(axes), frozenset(descending))
 
 
 def tiled(footprints: Sequence[Footprint | None], dense: bool = True) -> tuple[Polynomial, Polynomial] | None:
