@@ -126,7 +126,7 @@ class _Reversal:
             frozenset(arrived),
             frozenset(index for index, tensor in arrived.items() if tensor.storage in backward.given),
             frozenset(i for i, o in operands.items() if launch.shape and o.role is Out and all(o.axes)),
-            self.equal_lengths(),
+            self.equal_sizes(),
             saves=fixed and launch.kind != "block" and not launch.shape,
         )
         # A tiny body's gradients share no work. Apart, each can be computed again where it is needed.
@@ -136,18 +136,23 @@ class _Reversal:
         if self.replacement != [launch]:
             backward.rewritten[launch] = self.replacement
 
-    def equal_lengths(self) -> tuple[tuple[Expr, Expr], ...]:
+    def equal_sizes(self) -> tuple[tuple[Expr, Expr], ...]:
         """Knowing these, a loop over one view is seen to cover another."""
-        launch, agreed = self.launch, self.backward.forward.agreements
-        sizes: dict[Expr, Dim] = {launch.body.item[length]: launch.rows} if launch.kind == "sequence" else {}
+        launch, by_sequence = self.launch, self.launch.kind == "sequence"
+        lengths: dict[Expr, Dim] = {launch.body.item[length]: launch.rows} if by_sequence else {}
+        widths: dict[Expr, Dim] = {}
         for window, operand in zip(launch.body.parameters, launch.arguments, strict=True):
             if isinstance(window, Window) and isinstance(operand, Operand):
                 rows = operand.tensor.rows
                 if window.rows and operand.role.part == "own":
-                    sizes[window.rows] = rows if rows.ragged and launch.kind == "sequence" else launch.rows
-        pairs = [pair for a, b in agreed if a.ragged and b.ragged for pair in ((a, b), (b, a))]
+                    lengths[window.rows] = rows if rows.ragged and by_sequence else launch.rows
+                if window.width.op == "var":
+                    widths[window.width] = operand.tensor.width
+        agreed = [(a, b) for a, b in self.backward.forward.agreements if a.ragged == b.ragged]
+        pairs = agreed + [pair[::-1] for pair in agreed]
         return tuple(
             (var, next(first for first in sizes if sizes[first] in closure([dim], pairs)))
+            for sizes in (lengths, widths)
             for var, dim in sizes.items()
         )
 

@@ -471,3 +471,12 @@ def test_a_built_in_op_keeps_its_gradient_under_other_kernels():
         print(value_and_grads(L.exp, [0.0])[1])
     """
     assert run_python(code).split() == ["[1.]", "[1.]"]
+
+
+@pytest.mark.parametrize("width", [5, -1])
+def test_rows_that_read_apart_need_no_sum(width):
+    with mf.Program() as program:
+        x = mf.data("x", [-1, width])
+        (d_x,) = mf.gradients(x[1::2] * 3, x)
+    assert "Sum " not in mf.Executor().explain(program, d_x, "declare")
+    assert mf.Executor().run(program, {"x": np.ones((3, 5))}, [d_x])[0].data[:, 0].tolist() == [0, 3, 0]

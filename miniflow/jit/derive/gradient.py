@@ -32,7 +32,7 @@ class Request:
     arrived: frozenset[int]  # those that have an incoming gradient
     direct: frozenset[int] = frozenset()  # and of them, those that get it straight from the op's caller
     intact: frozenset[int] = frozenset()  # the results that reach a tensor as they are, not summed
-    equal: tuple[tuple[Expr, Expr], ...] = ()  # lengths of views, each with one that has the same value
+    equal: tuple[tuple[Expr, Expr], ...] = ()  # sizes of views, each with one that has the same value
     saves: bool = False  # whether the forward body may be changed, to save values
 
 
