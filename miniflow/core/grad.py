@@ -23,8 +23,15 @@ class GradOp:
     """The backward twin of an op, named `<type>_grad`. Its slots follow from the forward operation."""
 
     def __init__(self, forward: Op) -> None:
-        self.type = f"{forward.type}_grad"
         self.forward = forward
+
+    @property
+    def type(self) -> str:
+        return f"{self.forward.type}_grad"
+
+    @property
+    def saved_name(self) -> str:
+        return f"{self.forward.saved_name}_grad"
 
     def append(self, forward: Operation, inputs: Slots, wrt: Sequence[str]) -> Operation:
         operation = self.operation(forward, inputs, wrt)

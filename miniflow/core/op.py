@@ -15,6 +15,7 @@ import pydantic
 from miniflow.core.errors import InvalidError, WrongTypeError, not_found
 from miniflow.core.grad import GradMaker, GradOp, derived_maker
 from miniflow.core.inference import Inference
+from miniflow.core.op_names import BUILT_IN, RESERVED
 from miniflow.core.program import Operation, Program, Slots, current_program, flatten, map_slots
 from miniflow.core.registry import registry
 from miniflow.core.variable import Variable, check_limits
@@ -93,6 +94,15 @@ class Op(Generic[P, R]):
         """The frozen model that validates the attributes."""
         config = pydantic.ConfigDict(frozen=True, protected_namespaces=(), ser_json_inf_nan="strings")
         return pydantic.create_model(self.type, __config__=config, **self.attributes)
+
+    @property
+    def built_in(self) -> bool:
+        return (self.infer.__module__ or "").startswith(BUILT_IN)
+
+    @property
+    def saved_name(self) -> str:
+        """Its name in any process, whatever other ops are defined there."""
+        return BUILT_IN + self.type if self.built_in and self.type not in RESERVED else self.infer.__name__
 
     @property
     def derived(self) -> bool:

@@ -9,6 +9,7 @@ import numpy as np
 
 from miniflow.core.dtypes import FLOATS, as_array
 from miniflow.core.errors import WrongTypeError
+from miniflow.core.op_names import BUILT_IN
 
 if TYPE_CHECKING:
     from miniflow.core.program import Program
@@ -25,9 +26,9 @@ def is_variable(value: object) -> TypeGuard[Variable]:
 
 
 def apply(op: str, inputs: dict[str, Variable], **attrs: object) -> Variable:
-    """Append an op to the program that its inputs are being built in."""
+    """Append a built-in op to the program that its inputs are being built in."""
     first, *others = inputs.values()
-    return first.program.active(*others).append_op(op, inputs, attrs)["Out"]
+    return first.program.active(*others).append_op(BUILT_IN + op, inputs, attrs)["Out"]
 
 
 def apply_exactly(op: str, x: Variable, **attrs: object) -> Variable:
@@ -39,7 +40,7 @@ def apply_exactly(op: str, x: Variable, **attrs: object) -> Variable:
 
 def append_constant(program: Program, value: np.ndarray, dtype: str) -> Variable:
     attrs = {"shape": value.shape, "values": value.ravel().tolist(), "dtype": dtype}
-    return program.append_op("constant", {}, attrs)["Out"]
+    return program.append_op(BUILT_IN + "constant", {}, attrs)["Out"]
 
 
 def _is_constant(variable: Variable) -> bool:

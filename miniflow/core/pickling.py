@@ -7,8 +7,10 @@ call that built it, and is inferred again. Programs that shared variables still 
 import copyreg
 import importlib
 import pickle
+from contextlib import suppress
 from typing import Any
 
+from miniflow.core.errors import NotFoundError
 from miniflow.core.grad import GradOp
 from miniflow.core.inference import Inference, restoring
 from miniflow.core.initializer import Constant
@@ -20,14 +22,15 @@ from miniflow.core.values import first_value
 from miniflow.core.variable import Alias, Parameter, ParameterAlias, Variable, grad_var_name
 
 
-def _op(module: str, type: str) -> Op:
-    if type not in registry.ops:
-        importlib.import_module(module)
-    return registry.op(type)
+def _op(module: str, name: str) -> Op:
+    with suppress(NotFoundError):
+        return registry.saved_op(name)
+    importlib.import_module(module)
+    return registry.saved_op(name)
 
 
 def _reduce_op(op: Op) -> tuple[Any, ...]:
-    return _op, (op.infer.__module__, op.type)
+    return _op, (op.infer.__module__, op.saved_name)
 
 
 def _operation(op: Op, inputs: Slots, attrs: dict[str, Any], location: str, role: Role) -> Operation:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from miniflow.core.dtypes import FLOATS, dtype_name
 from miniflow.core.errors import InvalidError, NotFoundError, not_found
+from miniflow.core.op_names import BUILT_IN, RESERVED, USER
 
 if TYPE_CHECKING:
     from miniflow.core.grad import GradOp
@@ -58,6 +59,8 @@ class OpRegistry:
 
     def add_op(self, op: Op) -> None:
         """Add an op. Its module may define it again, as a notebook does; that drops the old kernels."""
+        if (old := self.ops.get(op.type)) and old.built_in and not op.built_in and op.type not in RESERVED:
+            op.type = USER + op.type
         if old := self.ops.get(op.type):
             if old.infer.__module__ != op.infer.__module__:
                 raise InvalidError(f"an op named {op.type!r} is already defined in {old.infer.__module__}")
@@ -66,20 +69,34 @@ class OpRegistry:
 
     def remove_op(self, type: str) -> None:
         op = self.op(type)
-        del self.ops[type]
-        self._kernels = {k: v for k, v in self._kernels.items() if k[0] not in (type, op.grad.type)}
+        del self.ops[op.type]
+        self._kernels = {k: v for k, v in self._kernels.items() if k[0] not in (op.type, op.grad.type)}
         self.version += 1
 
-    def op(self, type: str) -> Op:
-        if type not in self.ops:
+    def type_of(self, name: str) -> str:
+        """The type of the op or grad op that a name means."""
+        if name.startswith(BUILT_IN):
+            return name.removeprefix(BUILT_IN)
+        return USER + name if {USER + name, USER + name.removesuffix("_grad")} & self.ops.keys() else name
+
+    def op(self, name: str) -> Op:
+        if (type := self.type_of(name)) not in self.ops:
             self.load_plugins()
         if type not in self.ops:
-            raise not_found("op", type, self.ops)
+            raise not_found("op", name, self.ops)
         return self.ops[type]
 
-    def owner(self, type: str) -> Op:
-        """The op of this type, or the one whose grad op has it."""
-        return self.op(type if type in self.ops else type.removesuffix("_grad"))
+    def saved_op(self, name: str) -> Op:
+        """The op whose `saved_name` this is."""
+        self.load_plugins()
+        op = self.ops.get(self.type_of(name))
+        if not op or op.saved_name != name:
+            raise NotFoundError(f"the op {name!r} is not registered; import the module that defines it first")
+        return op
+
+    def owner(self, name: str) -> Op:
+        """The op of this name, or the one whose grad op has it."""
+        return self.op(name if self.type_of(name) in self.ops else name.removesuffix("_grad"))
 
     def register(
         self, keys: Sequence[Key], kernel: Kernel, library: str = "plain", replace: bool = False
@@ -184,7 +201,8 @@ def kernel(
     """Register a function of an `ExecutionContext` as an op's kernel, for each device and dtype given."""
     devices = device if isinstance(device, list | tuple) else [device]
     dtypes: Sequence[Any] = dtype if isinstance(dtype, list | tuple) else [dtype]
-    keys = [(op if isinstance(op, str) else op.type, str(d), dtype_name(t)) for d in devices for t in dtypes]
+    type = registry.type_of(op) if isinstance(op, str) else op.type
+    keys = [(type, str(d), dtype_name(t)) for d in devices for t in dtypes]
 
     def register(function: K) -> K:
         registry.register(keys, function, library, replace)

@@ -34,7 +34,7 @@ class Statement(_Data):
     @staticmethod
     def of(operation: Operation, forward: int | None = None) -> Statement:
         return Statement(
-            type=operation.type,
+            type=operation.op.saved_name,
             inputs=map_slots(lambda variable: variable.name, operation.inputs),
             outputs=map_slots(lambda variable: variable.name, operation.outputs),
             attrs={} if operation.forward else dict(operation.attrs),
@@ -46,14 +46,14 @@ class Statement(_Data):
         """The same operation on other variables, in the program being built."""
         if forward:
             return self._append_grad(inputs, forward)
-        operation = registry.op(self.type).append(inputs, self.attrs)
+        operation = registry.saved_op(self.type).append(inputs, self.attrs)
         operation.inference.location = self.location or operation.inference.location
         return operation
 
     def _append_grad(self, inputs: Slots, forward: Operation) -> Operation:
         """A grad op has no checks of its own, and its kernels trust that its inputs fit the forward op."""
         grad = getattr(forward.op, "grad", None)
-        if grad is None or grad.type != self.type:
+        if grad is None or grad.saved_name != self.type:
             raise InvalidError(f"{self.type!r} is not the gradient of {forward.type}")
         models = forward.inputs | forward.outputs
         models |= {grad_var_name(slot): output for slot, output in forward.outputs.items()}

@@ -26,7 +26,7 @@ def depends_on_the_cut(trace: Trace, kept: dict[Variable, int]) -> bool:
             slot: [data(v.name, v.shape, v.dtype, v.lod_level) for v in flatten({slot: held})]
             for slot, held in operation.inputs.items()
         }
-        outputs = flatten(append_op(operation.type, inputs, operation.attrs))
+        outputs = flatten(append_op(operation.op.saved_name, inputs, operation.attrs))
     fetches = [output for output, real in zip(outputs, trace.outputs, strict=True) if real in kept]
     executor = Executor(check_bounds=True)
     with np.errstate(all="ignore"):

@@ -118,7 +118,7 @@ def _describe_operation(operation: Operation, forward: int | None) -> OperationR
     except ValueError as error:
         raise InvalidError(f"its attributes cannot be saved as JSON: {error}").at(operation) from None
     return OperationRecord(
-        type=operation.type,
+        type=operation.op.saved_name,
         inputs=_names(operation.inputs),
         outputs=_names(operation.outputs),
         attrs=attrs,
@@ -168,17 +168,13 @@ def _append(program: Program, step: OperationRecord) -> Operation:
     inputs = map_slots(program.var, step.inputs)
     if step.forward is not None:
         return _append_grad(program.operations[step.forward], step, inputs)
-    if step.type not in registry.ops:
-        raise NotFoundError(
-            f"the op {step.type!r} is not registered; import the module that defines it first"
-        )
-    return registry.op(step.type).append(inputs, step.attrs)
+    return registry.saved_op(step.type).append(inputs, step.attrs)
 
 
 def _append_grad(forward: Operation, step: OperationRecord, inputs: Slots) -> Operation:
     """A grad op has no checks of its own, and its kernels trust that its inputs are the forward op's."""
     grad = getattr(forward.op, "grad", None)
-    if grad is None or grad.type != step.type:
+    if grad is None or grad.saved_name != step.type:
         raise InvalidError(f"{step.type!r} is not the gradient of {forward.type}")
     visible = forward.inputs | forward.outputs
     arriving = {grad_var_name(slot): output for slot, output in forward.outputs.items()}

@@ -39,7 +39,7 @@ def check_op(
     with the CPU's float64 one. Raises AssertionError, or else returns a report of what it ran and skipped.
     """
     if not isinstance(op, Op):
-        op = registry.owner(op if isinstance(op, str) else op.type)
+        op = registry.owner(op if isinstance(op, str) else op.saved_name)
     own_samples, own_reference = known(op)
     if isinstance(samples, Mapping | Sample | LoDTensor | np.ndarray):
         samples = [samples]

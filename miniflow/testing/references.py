@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 
 from miniflow.core.lod import LoD, lengths_of
 from miniflow.core.op import Op
+from miniflow.core.op_names import BUILT_IN
 from miniflow.core.registry import registry
 from miniflow.core.tensor import LoDTensor
 from miniflow.testing.sampling import Case, Sample, as_sample, reseed
@@ -64,7 +65,8 @@ def reference(op: Op | str, *samples: Any) -> Callable[[F], F]:
     reseed(type)  # the next op's samples then do not depend on this one's
 
     def register(function: F) -> F:
-        _known[type] = [*map(as_sample, samples)], function
+        built_in = getattr(function, "__module__", "").startswith(BUILT_IN)
+        _known[type if built_in else registry.type_of(type)] = [*map(as_sample, samples)], function
         return function
 
     return register

@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import linecache
 import os
+import pickle
 import subprocess
 import sys
 import tomllib
@@ -94,6 +95,23 @@ def test_another_function_cannot_take_a_key(notebook):
 def test_a_built_in_op_cannot_be_defined_again(notebook):
     with pytest.raises(mf.MiniflowError, match="already defined in miniflow"):
         notebook(OP.replace("times", "mean"))
+
+
+def test_an_op_may_have_the_name_of_a_newer_built_in_one(notebook, tmp_path):
+    source = (OP + PLAIN.format(name="kernel", factor=2)).replace("(times,", '("times",')
+    own = notebook(source.replace("times", "abs"))["abs"]
+    with mf.Program() as program:
+        x = mf.data("x", [-1])
+        outputs = [own(x), mf.append_op("abs", {"X": x})["Out"], L.abs(x), abs(x)]
+    mf.save(tmp_path / "both", program, mf.Scope())
+    for copy in program, mf.load(tmp_path / "both")[0], pickle.loads(pickle.dumps(program)):
+        results = mf.Executor().run(copy, {"x": [-3.0]}, [output.name for output in outputs])
+        assert [result.data.item() for result in results] == [-6, -6, 3, 3]
+
+    mf.registry.remove_op("abs")
+    assert float(mf.evaluate(L.abs, [-3.0])) == 3
+    with pytest.raises(mf.MiniflowError, match="'abs' is not registered"):
+        mf.load(tmp_path / "both")
 
 
 def test_an_edited_body_or_helper_never_runs_stale_code(notebook):
