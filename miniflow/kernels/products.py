@@ -30,9 +30,12 @@ FOUR = tuple(range(4))
 
 @jit.per_row
 def pack_panel(
-    matrix: Shared, panels: SharedOut, start: int, depth: int, columns: int, transposed: bool
+    matrix: Shared, panels: SharedOut, start: int, depth: int, columns: int, transposed: bool, after: Shared
 ) -> None:
-    """The matrix begins at element `start`, and is [depth, columns], or if transposed [columns, depth]."""
+    """The matrix begins at element `start`, and is [depth, columns], or if transposed [columns, depth].
+
+    `after` is not read, but keeps the launch from moving before the one that writes it.
+    """
     left, panel = row() * panels.width, panels[row() * depth :]
     count = min(panels.width, columns - left)
     if transposed:
@@ -68,6 +71,7 @@ def packed(
     start: Dim | int = 0,
     when: Dim | None = None,
     panel: int | None = None,
+    after: jit.Tensor | None = None,
 ) -> jit.Tensor:
     """A [depth, columns] matrix as panels of a few columns, or of `panel`, one below the other.
 
@@ -78,7 +82,9 @@ def packed(
     changed = ctx.when_changed(matrix)
     panels = (ctx.kept if changed else ctx.temporary)([rows, width], matrix.dtype)
     cost = product([depth, width, 8 if transposed else 2])
-    pack_panel(matrix, panels, start, depth, columns, transposed, over=count, when=changed or when, cost=cost)
+    pack_panel(
+        matrix, panels, start, depth, columns, transposed, after, over=count, when=changed or when, cost=cost
+    )
     return panels
 
 
@@ -115,7 +121,9 @@ def _at_least(rows: int, least: int) -> int:
     return rows >= least
 
 
-def _panels_for(ctx: jit.Context, rows: Dim, y: jit.Tensor, transposed: bool, fused: bool) -> tuple[Any, Any]:
+def _panels_for(
+    ctx: jit.Context, x: jit.Tensor, rows: Dim, y: jit.Tensor, transposed: bool, fused: bool
+) -> tuple[Any, Any]:
     """The second matrix as panels, if that can pay; and a size that says in which runs it does."""
     depth, columns = y.dims[::-1] if transposed else y.dims
     # One that stays in cache is one panel. Its rows start on cache lines, but not a power of two apart.
@@ -128,12 +136,13 @@ def _panels_for(ctx: jit.Context, rows: Dim, y: jit.Tensor, transposed: bool, fu
         return packed(ctx, y, depth, columns, transposed, panel=panel), 1
     if fused and not transposed and (columns.size or 0) % 128:  # its rows lie well enough as they are
         return None, 0
-    pays = _sized(_at_least, rows, as_dim((32 if transposed else 192) if fused else 2 * TILE_ROWS))
-    return (
-        (packed(ctx, y, depth, columns, transposed, when=pays, panel=panel), pays)
-        if pays.size != 0
-        else (None, 0)
-    )
+    pays = _sized(_at_least, rows, as_dim((32 if transposed else 192) if fused else TILE_ROWS))
+    if pays.size == 0:
+        return None, 0
+    # A large one is packed only once `x` is ready. Or a step would begin by copying all of its weights.
+    return packed(
+        ctx, y, depth, columns, transposed, when=pays, panel=panel, after=None if fused else x
+    ), pays
 
 
 @dataclass(frozen=True)
@@ -274,7 +283,9 @@ def _by_tiles(
         return tensor.as_rows(), True
 
     (x, x_stacked), (y, y_stacked) = stacked(x), stacked(y)
-    panels, is_packed = (None, 0) if y_stacked or trans_x else _panels_for(ctx, rows, y, trans_y, fused=False)
+    panels, is_packed = (
+        (None, 0) if y_stacked or trans_x else _panels_for(ctx, x, rows, y, trans_y, fused=False)
+    )
     tall = _sized(_tile_rows, stacks, rows, columns, depth, as_dim(is_packed))
     wide = _sized(_tile_columns, stacks, rows, columns, depth, tall)
     sizes = rows, depth, tall, wide, is_packed, Operands(trans_x, trans_y, x_stacked, y_stacked)
@@ -300,7 +311,7 @@ def _sum_outer_products(ctx: jit.Context, x: jit.Tensor, y: jit.Tensor, out: jit
     y_first = y.narrow or (y.storage.often_zero and not x.storage.often_zero)
     if y_first and (x.width.size or 0) >= 2 * WIDE:
         sum_outer_products(y, x, flipped := ctx.temporary(out.dims[::-1], out.dtype), cost=_cost(out))
-        pack_panel(flipped, out, 0, *out.dims, True, over=ONE, cost=product([out.size, 8]))
+        pack_panel(flipped, out, 0, *out.dims, True, None, over=ONE, cost=product([out.size, 8]))
     else:
         sum_outer_products(x, y, out, cost=_cost(out))
 
@@ -314,7 +325,7 @@ def _on_host(
     elif plain and trans_x and not trans_y and ONE in (x.width, y.width):
         multiply(x, y, out=out.reshape(1, out.size))
     elif plain and not trans_x and _is_small(y):
-        panels, is_packed = _panels_for(ctx, x.rows, y, trans_y, fused=True)
+        panels, is_packed = _panels_for(ctx, x, x.rows, y, trans_y, fused=True)
         multiply_rows(x, y, panels, out, trans_y, is_packed, cost=_cost(y))
     elif plain and trans_x and not trans_y and _is_small(out):
         _sum_outer_products(ctx, x, y, out)
