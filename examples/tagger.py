@@ -86,7 +86,7 @@ def both_ways(x: mf.Variable, width: int) -> list[mf.Variable]:
 
 
 def build(vocabulary: Vocabulary, steps: int) -> tuple[mf.Program, mf.Variable, mf.Variable]:
-    """The training program, its loss, and the best tags."""
+    """The training program, its loss, and the number of words that it tags rightly."""
     tag_count, small = len(vocabulary.tags), mf.initializer.Normal(std=0.1)
     with mf.Program(seed=0) as program:
         chars = mf.data("chars", [-1], "int64", lod_level=2)
@@ -94,16 +94,20 @@ def build(vocabulary: Vocabulary, steps: int) -> tuple[mf.Program, mf.Variable, 
         tags = mf.data("tags", [-1], "int64", lod_level=1)
 
         ahead, back = both_ways(L.embedding(chars, [len(vocabulary.chars) + 1, CHAR_WIDTH]), CHAR_STATE)
-        meaning = L.embedding(words, [len(vocabulary.words) + 1, WORD_WIDTH], init=small)
+        # Hiding some words teaches the model to tag by spelling and context, as it must for new ones.
+        shown = L.dropout(L.fill_like(words.astype("float32"), 1), WORD_DROPOUT) > 0
+        meaning = L.embedding(
+            L.where(shown, words, UNKNOWN), [len(vocabulary.words) + 1, WORD_WIDTH], init=small
+        )
         x = L.concat([meaning, L.sequence_last_step(ahead), L.sequence_first_step(back)], axis=1)
         context = L.concat(both_ways(L.dropout(x, DROPOUT), WORD_STATE), axis=1)
         emission = L.fc(L.dropout(context, DROPOUT), tag_count)
 
         transition = mf.parameter("transition", [tag_count + 2, tag_count], init=0)
-        best = L.crf_decoding(emission, transition)
+        right = (L.crf_decoding(emission, transition)[:, 0] == tags).sum()
         loss = L.mean(L.linear_chain_crf(emission, transition, tags))
         mf.optimizer.Adam(mf.optimizer.cosine_decay(RATE, steps)).minimize(loss)
-    return program, loss, best
+    return program, loss, right
 
 
 def main(folder: Path, validate: bool, epochs: int, device: str) -> None:
@@ -112,18 +116,18 @@ def main(folder: Path, validate: bool, epochs: int, device: str) -> None:
     sentences = read(folder, "train")
     vocabulary, steps, rng = Vocabulary(sentences), -(-len(sentences) // BATCH), np.random.default_rng(0)
     train, scored = map(vocabulary.encode, [sentences, read(folder, "dev" if validate else "test")])
-    program, loss, best = build(vocabulary, epochs * steps)
+    program, loss, right = build(vocabulary, epochs * steps)
 
-    executor, words = mf.Executor(device), train["words"]
+    executor = mf.Executor(device)
     for _ in (progress := trange(epochs, unit="epoch")):
-        # Hiding some words teaches the model to tag by spelling and context, as it must for new ones.
-        hidden = np.where(rng.random(words.shape) < WORD_DROPOUT, UNKNOWN, words.data)
-        feeds = mf.batches(train | {"words": mf.LoDTensor(hidden, words.lod)}, BATCH, seed=rng)
+        feeds = mf.batches(train, BATCH, seed=rng)
         progress.set_postfix(loss=np.mean([float(executor.run(program, feed, [loss])[0]) for feed in feeds]))
 
     inference, feeds = program.clone(for_test=True), mf.batches(scored, 256, shuffle=False)
-    tags = np.concatenate([np.ravel(executor.run(inference, feed, [best])[0]) for feed in feeds])
-    print(f"{'Dev' if validate else 'Test'} accuracy: {np.mean(tags == scored['tags'].data):.4f}")
+    accuracy = (
+        sum(float(executor.run(inference, feed, [right])[0]) for feed in feeds) / scored["tags"].shape[0]
+    )
+    print(f"{'Dev' if validate else 'Test'} accuracy: {accuracy:.4f}")
 
 
 if __name__ == "__main__":
