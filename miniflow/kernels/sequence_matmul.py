@@ -22,10 +22,9 @@ from miniflow.ops import sequence_matmul as ops
 
 Pair = tuple[jit.Tensor, jit.Tensor]
 
-factors: WeakKeyDictionary[Storage, Pair] = WeakKeyDictionary()  # of products: X and Y
-pooled_grads: WeakKeyDictionary[Storage, Pair] = (
-    WeakKeyDictionary()
-)  # of a max pool: MaxIndex, Out's gradient
+# What a tensor was made from: products from X and Y; a max pool's gradient from MaxIndex and Out's gradient.
+factors: WeakKeyDictionary[Storage, Pair] = WeakKeyDictionary()
+pooled_grads: WeakKeyDictionary[Storage, Pair] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)

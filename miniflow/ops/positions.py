@@ -58,7 +58,7 @@ def sequence_cumsum(x: Variable, reverse: bool = False) -> Variable:
     """Row t is the sum of its sequence's rows up to and including t; with `reverse`, from t on."""
     same_dtype(x, among=NUMBERS)
     _ = x.rows.parent
-    return x.like()
+    return x.like(dtype=x.dtype if x.dtype in FLOATS else "int64")
 
 
 @sequence_cumsum.grad_maker

@@ -100,6 +100,10 @@ def adversarial(loss_of):
 
 LOSSES = {
     "normalize": lambda m: L.reduce_sum(normalized(m)),
+    "a mean over the labels that count": lambda m: L.cross_entropy(
+        m.h, m.label.astype("int64"), weight=[1, 2, 3], label_smoothing=0.1
+    ),
+    "contrastive": lambda m: L.mean(L.contrastive_loss(*map(distributed.all_gather, (m.h, m.x @ m.w)))),
     "a loss for each row": lambda m: m.score * m.score,
     "a normalized loss for each row": normalized,
     "rows with a penalty": lambda m: m.score + L.reduce_sum(m.w * m.w),

@@ -6,7 +6,7 @@ import numpy as np
 from miniflow.testing import NESTED, Sample, Value, floats, ints, ragged, reference
 
 LISTS = [[1, 76, 3]]
-GRADED = Sample(ragged(floats(80).round(1), LISTS), ragged(ints(80, high=4), LISTS))
+GRADED = Sample(ragged(floats(80).round(1), LISTS), ragged(ints(80, high=4).astype(float), LISTS))
 BINARY = ragged([[1.0], [1], [0], [2], [2], [2], [3]], NESTED), [1.0, 0, 0, 0, 1, 1, 0]
 
 

@@ -39,7 +39,7 @@ def sequence_shift(x: Value, by: int, pad_value: float) -> object:
 )
 def sequence_cumsum(x: Value, reverse: bool) -> object:
     step = -1 if reverse else 1
-    return x.map(lambda rows: rows[::step].cumsum(0, np.int64 if x.dtype == bool else x.dtype)[::step])
+    return x.map(lambda rows: rows[::step].cumsum(0)[::step])
 
 
 @reference(
