@@ -4,7 +4,7 @@ from collections import Counter
 
 from miniflow.compiler.fusion import MAX_LAUNCHES, runs_alone
 from miniflow.compiler.graph import Graph
-from miniflow.compiler.nodes import Group, Launch, Loop, Node, Running, loop_spans
+from miniflow.compiler.nodes import Bind, Group, Launch, Loop, Node, Repeat, Running, loop_spans
 from miniflow.compiler.sizes import Sizes, sizes_needed
 from miniflow.core.dims import Dim
 from miniflow.jit.tensor import Storage
@@ -42,19 +42,31 @@ def fuse_loops(graph: Graph) -> Graph:
     """Make one group of each loop in which a sequence needs only its own rows.
 
     A thread can then take a block of sequences through all their steps, and waits for no other. The step's
-    sizes are bound once, for time 0, at which every sequence counts as running.
+    sizes are bound once, for time 0, at which every sequence counts as running. That is done as early as
+    can be, so that two such loops can share a wave.
     """
-    nodes: list[Node | None] = list(graph.nodes)
-    for start, end in loop_spans(graph.nodes):
-        loop, bind, *step = graph.nodes[start:end]
-        assert isinstance(loop, Loop)
-        launches = [node for node in step if isinstance(node, Launch)]
-        if loop.running and len(step) == len(launches) <= MAX_STEP:
-            written = {storage for launch in launches for storage in launch.writes}
-            if all(_row_by_row(launch, loop.running, written, graph.sizes) for launch in launches):
-                fused = [bind, Group(launches, loop=loop)] if launches else [bind]
-                nodes[start : end + 1] = [*fused, *[None] * (end + 1 - start - len(fused))]
-    return graph.with_nodes(node for node in nodes if node)
+    nodes: list[Node] = []
+    starts: list[int] = []
+    for node in graph.nodes:
+        starts += [len(nodes)] * isinstance(node, Loop)
+        if isinstance(node, Repeat):
+            loop, bind, *step = nodes[(start := starts.pop()) :]
+            if group := _fused(loop, step, graph.sizes):
+                nodes[start:] = [group] if step else []
+                last = max(place for place, other in enumerate(nodes) if isinstance(other, Bind | Repeat))
+                nodes.insert(last + 1, bind)
+                continue
+        nodes.append(node)
+    return graph.with_nodes(nodes)
+
+
+def _fused(loop: Node, step: list[Node], sizes: Sizes) -> Group | None:
+    launches = [node for node in step if isinstance(node, Launch)]
+    if not (isinstance(loop, Loop) and loop.running and len(step) == len(launches) <= MAX_STEP):
+        return None
+    written = {storage for launch in launches for storage in launch.writes}
+    fits = all(_row_by_row(launch, loop.running, written, sizes) for launch in launches)
+    return Group(launches, loop=loop) if fits else None
 
 
 def _row_by_row(launch: Launch, running: Running, written: set[Storage], sizes: Sizes) -> bool:
