@@ -3,6 +3,7 @@
 import hashlib
 import pickle
 import sys
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -104,10 +105,13 @@ def test_a_hundred_thousand_steps_take_memory_linear_in_the_rows():
     """Keeping each step's attention would take 640 MB for every ragged value."""
     program, loss, _ = model(attends=True)
     executor, feed = mf.Executor(), batch([100_000], 100)
+    executor.run(program, batch([2]), [loss])
+    tracemalloc.start()
     losses = [float(executor.run(program, feed, [loss])[0]) for _ in range(2)]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
     assert losses[1] < losses[0]
-    held = sum(len(arena.block) for arena in executor._workspace.arenas.values())
-    assert held < 12 * feed["x"].data.nbytes
+    assert feed["x"].data.nbytes < peak < 12 * feed["x"].data.nbytes
 
 
 def test_a_saved_or_pickled_program_goes_on_alike(tmp_path):
