@@ -14,7 +14,7 @@ import json
 from pathlib import Path
 
 import numpy as np
-from similar_questions import ndcg_at_10, read
+from similar_questions import as_lists, read
 from tqdm import tqdm
 
 import miniflow as mf
@@ -29,6 +29,10 @@ def unit(vectors: np.ndarray) -> np.ndarray:
     return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
 
+def ndcg_at_10(queries: mf.Variable, documents: mf.Variable, relevant: mf.Variable) -> mf.Variable:
+    return L.ndcg(as_lists(queries @ documents.T), as_lists(relevant), k=10).mean()
+
+
 def search(
     encoder: mf.pretrained.Encoder, train: np.ndarray, test: np.ndarray, executor: mf.Executor | None = None
 ) -> tuple[float, np.ndarray]:
@@ -36,7 +40,7 @@ def search(
     documents, queries = (
         unit(np.asarray(encoder.predict(s[:, 0], executor=executor))) for s in (train, test)
     )
-    return ndcg_at_10(queries @ documents.T, test[:, 1, None] == train[:, 1]), documents
+    return float(mf.evaluate(ndcg_at_10, queries, documents, test[:, 1, None] == train[:, 1])), documents
 
 
 def fine_tune(

@@ -144,6 +144,14 @@ def test_the_next_run_sees_changed_weights(shape):
     assert_uses(-w)
 
 
+@pytest.mark.parametrize("shape", [(384, 400), (601, 250), (2100, 70)])
+def test_packed_weights_of_any_depth_meet_any_number_of_rows(shape):
+    x, w = whole_numbers((400, shape[0]), shape)
+    (program, out), executor = dense(w), mf.Executor()
+    for rows in 3, 4, 7, 10, 12, 15, 50, 400:
+        assert_allclose(executor.run(program, {"x": x[:rows]}, [out])[0], x[:rows] @ w, atol=0.01)
+
+
 def sparse(array, density):
     return array * (np.random.default_rng(1).random(array.shape) < density)
 
