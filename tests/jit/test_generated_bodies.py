@@ -351,7 +351,7 @@ def check_gradients(seed, folder, device):
             left, right = (np.sum(weights * change) / step for change in (at - below, above - at))
             tolerance = 1e-5 * (1 + np.abs(weights * (above - below)).sum() / step)
             answered.append(number not in refusals and abs(left - right) < tolerance)
-            found = pytest.approx(np.sum(gradient.data * direction), abs=tolerance)
+            found = pytest.approx(np.sum(np.asarray(gradient) * direction), abs=tolerance)
             assert not answered[-1] or (left + right) / 2 == found, (
                 f"width {width}, given {numbers}:\n{source}"
             )
