@@ -259,6 +259,12 @@ def multiply(x, y):
     return x * y
 
 
+@jit.per_row
+def only_reads(x: InOut, out: Out):
+    for j in lanes(len(x)):
+        out[j] = tanh(x[j])
+
+
 @case(rows(5))
 def several_launches(ctx, x, out):
     work, total = ctx.temporary(x.dims, x.dtype), ctx.temporary([x.width], x.dtype)
@@ -266,7 +272,9 @@ def several_launches(ctx, x, out):
     column_squares(work, total)
     square_in_place(work, x)
     square_in_place(work, x)
-    multiply(work, total, out=(result := ctx.temporary(x.dims, x.dtype)))
+    only_reads(work, squashed := ctx.temporary(x.dims, x.dtype))
+    square_in_place(squashed, work)
+    multiply(squashed, total, out=(result := ctx.temporary(x.dims, x.dtype)))
     ctx.alias("Out", result.reshape(x.size))
 
 

@@ -37,7 +37,8 @@ class Shadows:
             if isinstance(loop, Loop) and loop.lanes:
                 self._avoid_collisions(loop)
         for buffer in dict.fromkeys(access.buffer for access in self.form.accesses):
-            if buffer in active and buffer in tapes.writes:
+            window = self.interface.window(buffer)
+            if buffer in active and (not window or window.role.writes):
                 self.buffers[buffer] = self._of_written(buffer, buffer in varied, buffer in arrived)
             elif buffer in active:
                 self.buffers[buffer] = self._of_input(buffer)
@@ -48,8 +49,7 @@ class Shadows:
 
     def _of_input(self, buffer: Buffer) -> Buffer:
         window = self.interface.window(buffer)
-        if not window:  # a local that is never written
-            return self.interface.local(self.interface.bound(buffer), buffer.dtype)
+        assert window
         by_sequence = language.SeqOut if self.tapes.kind == "sequence" else language.SeqSum
         roles = {"own": language.Out, "sequence": by_sequence, "siblings": SiblingsSum, "whole": language.Sum}
         reads, role = [read for read in self.reads if read.buffer == buffer], roles[window.role.part]
