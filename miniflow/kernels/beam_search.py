@@ -101,7 +101,7 @@ def beam_search(ctx: jit.Context) -> None:
     body, beam_size, start_id, end_id = map(ctx.attr, ("step", "beam_size", "start_id", "end_id"))
     lengths, real = ctx.output("Lengths"), ctx.output("Scores").dtype
     rows, time = product(lengths.dims), Dim("the number of the step")
-    rows = rows if rows.size is None else Dim.computed(_same, rows)
+    rows = rows if rows.size is None else Dim.computed(_same, rows)  # the step was built for any number
 
     def column(dtype: str = "int64") -> jit.Tensor:
         return ctx.temporary([rows], dtype)

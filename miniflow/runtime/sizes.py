@@ -64,7 +64,7 @@ def native_assignment(
     """A task that gives a word the value of a function that cannot fail. An integer source is a slot."""
     routine = _routine(function, sources)
     assert routine
-    return _on_tape(frame, routine, sources, slot, tuple)
+    return _on_tape(frame, routine, sources, slot, lambda: None)
 
 
 def computation(

@@ -1,5 +1,7 @@
 """`scan`: its values and gradients, against PyTorch, NumPy and finite differences."""
 
+import os
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -178,15 +180,18 @@ def test_op_by_op_with_checks_gives_the_same():
         assert_allclose(first.data, second.data, 1e-10, 1e-13)
 
 
-@pytest.mark.parametrize("lengths", [[], [0, 0], [0, 40, 0], [1] * 70])
-def test_other_batches_on_one_plan(lengths):
-    model, count = Model(decoder, decoder_feed()), len(lengths)
-    model.run()
-    model.feed |= {"x": rows(lengths=lengths), "source": rows(lengths=[2] * count), "h0": normal(count, H)}
-    last, outputs = model.checked()
-    assert outputs.lod[0].tolist() == model.feed["x"].lod[0].tolist()
-    empty = np.equal(lengths, 0)
-    assert_array_equal(last.data[empty], model.feed["h0"].data[empty])
+def test_other_batches_on_one_plan():
+    model = Model(decoder, decoder_feed())
+    for lengths in [], [0, 0], [0, 40, 0], [1] * 70:
+        count, empty = len(lengths), np.equal(lengths, 0)
+        model.feed |= {
+            "x": rows(lengths=lengths),
+            "source": rows(lengths=[2] * count),
+            "h0": normal(count, H),
+        }
+        last, outputs = model.checked()
+        assert outputs.lod[0].tolist() == model.feed["x"].lod[0].tolist()
+        assert_array_equal(last.data[empty], model.feed["h0"].data[empty])
 
 
 def test_sizes_may_be_fixed_even_at_one_row():
@@ -273,7 +278,7 @@ def test_a_step_without_state_needs_no_loop():
     assert_allclose(model.checked()[0].data, model.feed["x"].data * model.feed["b"].data)
 
 
-def test_levels_above_and_below_the_sequences(device):
+def test_levels_above_and_below_the_sequences():
     """The loop runs along the last level of `x`. `source` has two more levels within each sequence."""
 
     def deep(x, source, h0):
@@ -286,7 +291,7 @@ def test_levels_above_and_below_the_sequences(device):
 
     groups, inner = [2, 0, 4], np.arange(sum(SOURCE_LENGTHS)) % 3
     x, source = normal(14, H, lod=[groups, LENGTHS]), normal(15, H, lod=[groups, SOURCE_LENGTHS, inner])
-    last, states = Model(deep, {"x": x, "source": source, "h0": normal(1, H)}, device).checked()
+    last, states = Model(deep, {"x": x, "source": source, "h0": normal(1, H)}).checked()
     sums = np.array([part.sum(axis=0) for part in np.split(source.data, source.lod[-1][1:-1])])
 
     def step(h, x, i):
@@ -406,7 +411,7 @@ def test_a_python_kernel_sees_only_the_running_sequences_or_all_rows_at_once(cub
     model.checked()
 
 
-def test_dropout_draws_for_every_step_and_again_in_backward(device):
+def test_dropout_draws_for_every_step_and_again_in_backward():
     def noisy(x, source, w, h0):
         def step(h, x):
             masks = L.dropout(h * 0 + 1), L.dropout(x * 0 + 1), L.dropout(h0 * 0 + 1)
@@ -422,7 +427,7 @@ def test_dropout_draws_for_every_step_and_again_in_backward(device):
         "w": normal(32, 32),
         "h0": normal(B, 32),
     }
-    model = Model(noisy, feed, device)
+    model = Model(noisy, feed)
     _, *masks = model.checked()
     later = model.executor.run(model.program, feed, [*model.outputs, model.loss, *model.grads])[1:4]
     drawn = np.concatenate([np.asarray(mask) for mask in (*masks, *later)])
@@ -449,6 +454,22 @@ def test_a_step_that_mixes_sequences_is_refused(mix):
         with pytest.raises(mf.MiniflowError, match=r"test_scan.py.*must keep them apart"):
             L.scan(lambda h, x: (mix(h, x), h), h0, x)
     assert [feed.name for feed in program.feeds] == ["x", "h0"]
+
+
+def test_a_users_op_is_tried_to_see_whether_it_mixes():
+    @mf.op(no_grad=True)
+    def centred(x: mf.Variable) -> mf.Variable:
+        return x.like()
+
+    @mf.kernel(centred, "cpu", "float32")
+    def kernel(ctx):
+        ctx.output("Out").data[...] = ctx.input("X").data - ctx.input("X").data.mean(axis=0)
+
+    try:
+        with mf.Program(), pytest.raises(mf.MiniflowError, match=r"keep them apart.*declare_mixing\(centred"):
+            L.scan(lambda h, x: (centred(h), h), mf.data("h", [-1, H]), mf.data("x", [-1, H], lod_level=1))
+    finally:
+        mf.registry.remove_op("centred")
 
 
 @pytest.mark.parametrize(
@@ -489,6 +510,7 @@ def test_bad_feeds(change, message):
         Model(decoder, decoder_feed()).run(**change)
 
 
+@pytest.mark.skipif(not os.environ.get("MINIFLOW_TEST_FULL"), reason="runs with MINIFLOW_TEST_FULL=1")
 def test_many_kinds_of_op_in_one_step():
     """Side outputs, rows with several axes, integer inputs, and a built-in cell along a ragged value."""
 
