@@ -25,16 +25,10 @@ EXP_SERIES = {bits: tuple(1 / math.factorial(k) for k in range(n, 1, -1)) for bi
 LOG_SERIES = {bits: tuple(2 / k for k in range(n, 1, -2)) for bits, n in ((32, 9), (64, 21))}
 SIN_SERIES = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(6, 0, -1))
 HALF_PI = 1.5703125, 0.0004837512969970703, 7.549533620476723e-08, 2.563344151594519e-12  # short parts first
-ERF_SERIES = tuple(
-    (-1) ** k * 2 / (math.sqrt(math.pi) * math.factorial(k) * (2 * k + 1)) for k in range(8, -1, -1)
-)
-ERFC_FIT = (
-    1.061405429,
-    -1.453152027,
-    1.421413741,
-    -0.284496736,
-    0.254829592,
-)  # Abramowitz and Stegun, 7.1.26
+# A minimax fit of erf(x) / x, as a quotient of polynomials in x**2, up to where erf rounds to 1 in float32.
+ERF_NUMERATOR = 2.05008655e-06, 0.000284883259, 0.00376563365, 0.0527487755, 0.190406834, 1.12837915
+ERF_DENOMINATOR = 3.80917354e-05, 0.00116253985, 0.01496925, 0.114109267, 0.502076404, 1.0
+ERF_LIMIT = 3.92
 
 
 @helper
@@ -109,9 +103,9 @@ def tanh(x: float) -> float:
 def erf(x: float) -> float:
     if finfo().bits == 64:
         return libm_erf(x)
-    t = 1.0 / (1.0 + 0.3275911 * abs(x))
-    far = 1.0 - t * polynomial(t, ERFC_FIT) * exp(-x * x)
-    return x * polynomial(x * x, ERF_SERIES) if abs(x) < 0.85 else -far if x < 0.0 else far
+    square = ERF_LIMIT**2 if x * x > ERF_LIMIT**2 else x * x
+    y = x * (polynomial(square, ERF_NUMERATOR) / polynomial(square, ERF_DENOMINATOR))
+    return -1.0 if y < -1.0 else 1.0 if y > 1.0 else y
 
 
 @helper
