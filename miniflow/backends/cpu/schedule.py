@@ -175,7 +175,7 @@ class CpuSchedule(Schedule):
     def tasks(self) -> list[Task]:
         b, symbols = self.b, self.symbols
         b.split_long_sums(b.block, PLAIN_TERMS)
-        own = {o.storage: o.tensor for o in self.group.operands if o.role.part == "own"}
+        own = {o.storage: o.tensor for o in self.group.operands if o.role.part in ("own", "siblings")}
         row = ZERO
         for storage in (storage for storage in own if storage not in self.group.private):
             row += symbols.width(own[storage].width) * np.dtype(storage.dtype).itemsize
