@@ -18,7 +18,6 @@ from benchmarks import report, suites, worker
 from benchmarks.case import MINIFLOW, Case, Options, Side, load
 
 SUITES = [module.name for module in pkgutil.iter_modules(suites.__path__)]
-MARGIN = 1.5  # `--finalists` leaves out a form that took this many times as long as the best peer
 
 
 def parse() -> argparse.Namespace:
@@ -30,6 +29,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--width", type=int, default=Options.width, help="of the ranker's extra case (96)")
     parser.add_argument("--checkout", metavar="FOLDER", type=Path, help="another miniflow, for first_step")
     parser.add_argument("--json", metavar="FILE", type=Path, help="save every measurement")
+    parser.add_argument("--margin", type=float, default=1.5, help="how far behind a finalist may be (1.5)")
     saved = parser.add_mutually_exclusive_group()
     saved.add_argument("--peers", metavar="FILE", type=read, help="take the peers' figures from a saved run")
     saved.add_argument(
@@ -62,13 +62,15 @@ def records_of(run: dict[str, Any] | None, suite: str, cases: list[Case]) -> lis
     return [r for r in run["records"] if r["suite"] == suite and r["case"] in names] if run else []
 
 
-def beaten(cases: list[Case], records: list[worker.Record]) -> Iterator[tuple[str, str, str, str]]:
+def beaten(
+    cases: list[Case], records: list[worker.Record], margin: float
+) -> Iterator[tuple[str, str, str, str]]:
     """The case, side, form and malloc of each rival's record that is far behind the best."""
     for case in cases:
         rivals = report.rivals_of(case)
         if best := report.best_of(records, case, rivals):
             for r in records:
-                if report.best_of([r], case, rivals) and r["value"] > MARGIN * best["value"]:
+                if report.best_of([r], case, rivals) and r["value"] > margin * best["value"]:
                     yield r["case"], r["side"], r["form"], r["malloc"]
 
 
@@ -96,7 +98,7 @@ def measure(
 
 
 def race(suite: str, cases: list[Case], args: argparse.Namespace, options: Options) -> list[worker.Record]:
-    skipped, records = set(beaten(cases, records_of(args.finalists, suite, cases))), []
+    skipped, records = set(beaten(cases, records_of(args.finalists, suite, cases), args.margin)), []
     for side in report.sides_of(cases):
         if args.peers and side.library != "miniflow":
             records += [r for r in records_of(args.peers, suite, cases) if r["side"] == side.name]
