@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from miniflow.compiler.launches import Recorder, _sums_many, _with_dims
+from miniflow.compiler.launches import Recorder, sums_many, with_dims
 from miniflow.compiler.nodes import Call, Copy, Launch, Node, Operand
 from miniflow.compiler.scratch import terms_of
 from miniflow.core.dims import ONE, Dim, product
@@ -198,7 +198,7 @@ class _Reversal:
             launch,
             body=body,
             kind=gradient.kind,  # type: ignore[arg-type]
-            arguments=(*_with_dims(body, given[:count]),),
+            arguments=(*with_dims(body, given[:count]),),
             results=(*given[count:],),
             operation=backward.recorder.operation,
             order=(),
@@ -240,7 +240,7 @@ class _Reversal:
             if role is SharedOut:
                 incoming = self.incoming.get(tensor.storage)
                 copy(incoming.reshape(*tensor.dims) if incoming else 0, out=result.tensor)
-            is_long = self.launch.shape and _sums_many(self.launch.shape, result)
+            is_long = self.launch.shape and sums_many(self.launch.shape, result)
             return replace(result, tensor=Tensor.new(tensor.dims, "float64")) if is_long else result
         if source.kind == "incoming":
             tensor = self.incoming[tensor.storage].reshape(*tensor.dims)

@@ -131,7 +131,7 @@ class Recorder:
             raise CompileError(f"{function.name} has no In or Out tensor to take its rows from; pass over=")
         rows, kind = over or max(own, key=lambda dim: dim.ragged), function.kind
         body = self._translated(function, [_type_of(argument, operands, kind) for argument in given], real)
-        arguments = _run_time([*_with_dims(body, given)])
+        arguments = _run_time([*with_dims(body, given)])
         launch = Launch(body, kind, rows, arguments, real, self.operation, when=condition)  # type: ignore[arg-type]
         launch.cost = None if cost is None else as_dim(cost)
         if launch.needs_lod:
@@ -203,7 +203,7 @@ class Recorder:
 
         narrowed = []
         for index, result in enumerate(results):
-            if result and result.storage.dtype == "float32" and _sums_many(space.shape, result):
+            if result and result.storage.dtype == "float32" and sums_many(space.shape, result):
                 results[index] = dataclasses.replace(result, tensor=Tensor.new(result.tensor.dims, "float64"))
                 narrowed.append((results[index].tensor, result.tensor))
         dtypes = tuple(result and result.storage.dtype for result in results)
@@ -226,7 +226,7 @@ class Recorder:
             self._launch_elements(standard.copy, [total], [target], "float64", when)
 
 
-def _sums_many(shape: tuple[Dim, ...], result: Operand) -> bool:
+def sums_many(shape: tuple[Dim, ...], result: Operand) -> bool:
     """Whether a result sums many terms along the outer axes of a row, where nothing compensates."""
     terms = product(dim for dim, along in zip(shape[:-1], result.axes, strict=False) if not along).size
     return terms is None or terms > PLAIN_TERMS
@@ -268,7 +268,7 @@ def _run_time(given: list[Any]) -> tuple[Operand | Number | None, ...]:
     return tuple(item if isinstance(item, Operand | Number) else None for item in given)
 
 
-def _with_dims(body: Body, given: list[Any]) -> Iterator[Any]:
+def with_dims(body: Body, given: list[Any]) -> Iterator[Any]:
     """Integers that the size of scratch depends on become dimensions, since memory is planned by those."""
     sizes = set(parts_of(*body.scratch.values()))
     for parameter, item in zip(body.parameters, given, strict=True):

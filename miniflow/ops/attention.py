@@ -67,4 +67,5 @@ def sequence_attention(
     return q.like([q.rows, _head_width(rank(v, 2)[1], kv_heads) * num_heads])
 
 
+# Not derived: it makes the weights again tile by tile, so memory is linear in the rows.
 sequence_attention.grad_maker(twin("Q", "K", "V", "Seed", "Out", "Norms"))

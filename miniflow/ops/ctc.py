@@ -41,6 +41,7 @@ def ctc_loss(logits: Variable, labels: Variable, blank: ClassId = 0) -> Variable
     return logits.like([agree(frames.parent, column(labels).parent), 1])
 
 
+# Not derived: the forward-backward algorithm, in a range that cannot overflow.
 ctc_loss.grad_maker(twin("Logits", "Labels", "Normalizer", "Loss"))
 
 

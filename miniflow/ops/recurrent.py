@@ -59,6 +59,7 @@ def gru(
     return input.like([input.rows, width])
 
 
+# Not derived: like that of `lstm`, it is a loop the other way, over the gates that forward saved.
 gru.grad_maker(twin("Weight", "H0", "Gates", "Hidden"))
 
 

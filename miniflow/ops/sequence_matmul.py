@@ -26,4 +26,5 @@ def sequence_matmul(x: Variable, y: Variable) -> Variable:
     return x.like([Dim.computed(_paired, x.rows.offsets, y.rows.offsets, parent=x.rows), 1])
 
 
+# Not derived: after a max pool it reads only the pairs that were chosen.
 sequence_matmul.grad_maker(twin("X", "Y"))

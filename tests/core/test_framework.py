@@ -257,13 +257,15 @@ def test_only_training_runs_commit():
         loss = L.mean(mf.parameter("weight", [1]))
         mf.optimizer.SGD(1).minimize(loss)
     executor, test = mf.Executor(), program.clone(for_test=True)
+    executor.run(program, {}, [loss])
+    changes = executor.scope.changes
     for each in (program, test):
         executor.run(each, {}, [loss])
     with test:
         mf.optimizer.SGD(1).minimize(loss)
     with pytest.raises(mf.MiniflowError, match="for inference changes no state, but has sgd"):
         executor.run(test)
-    assert executor.scope.changes == 1
+    assert executor.scope.changes == changes + 1
 
 
 @pytest.mark.parametrize(
