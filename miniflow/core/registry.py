@@ -160,9 +160,9 @@ class OpRegistry:
         if found := variants.get(library) or variants.get("plain"):
             return found
         others = [
-            f"{other}" + ("" if "plain" in variants else f" in library {', '.join(variants)}")
-            for other, variants in self._kernels.items()
-            if other[0] == key[0]
+            f"{other}" + ("" if "plain" in libraries else f" in library {', '.join(libraries)}")
+            for other in self.keys_of(key[0])
+            if (libraries := self.libraries(other))
         ]
         raise NotFoundError(
             f"no kernel for {key}; there are kernels for: {', '.join(others) or 'nothing yet'}"

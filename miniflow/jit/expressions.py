@@ -166,6 +166,8 @@ class ExpressionTranslator:
                 return owner.buffer.dtype
             if name in ("width", "size"):
                 return getattr(owner, name)
+        if isinstance(owner, Window) and owner.transposed:
+            raise CompileError("a transposed view can only be sliced, or given to `jit.dot`")
         if isinstance(owner, Expr | Window):
             raise CompileError(f"`.{name}` is not in the kernel language")
         return getattr(owner, name)
@@ -197,7 +199,8 @@ class ExpressionTranslator:
                 return self.element_by_axes(view, index)
             (index,) = index
         elif view.rows and view.width is not view.stride:
-            raise CompileError("a view of some columns takes two indices")
+            at, width = self.b.let(self.integer(index, view.size)), apply("max", view.width, 1)
+            return self.element(view, (apply("div", at, width), apply("rem", at, width)))
         at = self.integer(index, view.size)
         return Element(
             view.buffer, view.region.offset + at, None if view.rows else (view.top, view.left + at)

@@ -47,7 +47,12 @@ class Translator(VariableTranslator):
             raise CompileError("helpers are inlined, so they cannot be recursive")
         bound = function.signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        result = type(self)(self.translation, function, self.depth + 1).run(list(bound.arguments.values()))
+        try:
+            result = type(self)(self.translation, function, self.depth + 1).run([*bound.arguments.values()])
+        except CompileError as error:
+            if not self.depth:  # the fault may lie in the arguments, and the helper in a library
+                error.args = (*error.args, f"(called from {self.place})")
+            raise
         self.b.where = self.place
         return result
 

@@ -362,6 +362,40 @@ def test_a_branch_not_taken_spreads_no_nan():
     assert d_x.tolist() == [[1, 1, 0.25]]
 
 
+@jit.per_element
+def masked_roots(x, mask):
+    return mask * (sqrt(x) + x**0.3)
+
+
+@jit.per_element
+def unbounded(x):
+    return log(x) + 1 / x + x**-2 + exp(1000 - 1000 * x)
+
+
+def test_a_mask_cuts_off_an_infinite_slope(device):
+    x = np.float32([0, 1])
+    with forward_only(masked_roots) as op:
+        _, d_x = value_and_grads(lambda x: op(x, (x > 0).astype(x.dtype)), x, device=device)
+    assert_allclose(d_x, [0, 0.8], rtol=1e-6)
+    with forward_only(unbounded) as op:
+        _, d_x = value_and_grads(lambda x: L.where(x > 0, op(x), 0), x, device=device)
+    assert_allclose(d_x, [0, -1002], rtol=1e-6)
+
+
+def test_a_dtype_with_no_derived_gradient_is_told_which_have_one():
+    @mf.op
+    def partly_jit(x: mf.Variable) -> mf.Variable:
+        return x.like()
+
+    try:
+        mf.kernel(partly_jit, "cpu", "float64")(lambda ctx: ctx.output("Out").data.fill(0))
+        jit.kernel(partly_jit, "float32")(lambda ctx: unbounded(ctx.input("X"), out=ctx.output("Out")))
+        with pytest.raises(mf.MiniflowError, match=r"kernels for: \('partly_jit_grad', 'cpu', 'float32'\)"):
+            value_and_grads(partly_jit, np.ones(2))
+    finally:
+        mf.registry.remove_op("partly_jit")
+
+
 def test_inputs_that_share_memory_get_their_own_gradients():
     with forward_only(multiply) as op:
         assert value_and_grads(lambda x: op(x, x), [3.0])[1] == 6

@@ -105,6 +105,31 @@ def test_argsort_is_stable_and_puts_nans_last(dtype, descending, device):
 
 
 @jit.per_sequence
+def sorted_columns(x: In, out: Out):
+    for first in range(0, x.width, 2):
+        source, target = x[:, first : first + 2], out[:, first : first + 2]
+        order = jit.argsort(source)
+        for i in lanes(source.size):
+            target[i] = source[order[i]]
+
+
+def test_a_view_of_some_columns_is_counted_through_and_sorted(device):
+    x = np.random.default_rng(0).normal(size=(sum(LENGTHS), 3))
+    expected = [by_sequence(lambda a: np.sort(a, None).reshape(a.shape), part) for part in np.hsplit(x, [2])]
+    assert_array_equal(run(sorted_columns, x, device, check_bounds=True), np.hstack(expected))
+
+
+@jit.per_sequence
+def sorted_transpose(x: In, out: Out):
+    out[0] = jit.argsort(x.T)[0]
+
+
+def test_a_fault_inside_a_helper_also_names_the_call():
+    with pytest.raises(CompileError, match=r"transposed view .*test_scratch.py:\d+, in sorted_transpose"):
+        run(sorted_transpose, np.zeros((sum(LENGTHS), 2)))
+
+
+@jit.per_sequence
 def sized_by_data(x: In, out: Out):
     out[0] = len(local(int(x[0])))
 

@@ -65,15 +65,19 @@ _SCALING: dict[str, Rule] = {
 
 KNOWN = {*_PASSING, *_SCALING}
 PLAIN = {"add", "sub", "neg", "cast", "mul"}  # these neither cut a gradient off nor saturate
+_STEEP = {"div", "pow", "sqrt", "exp", "expm1", "log", "log1p"}  # their slopes can be infinite
 CHEAP = {*_PASSING, "mul"}  # quicker to compute again than to load
 
 
 def gradients_of(op: str, d: Expr, out: Expr, args: list[Expr], guarded: bool) -> tuple[Expr | None, ...]:
-    """`guarded`, a zero gradient stays zero whatever the slope, so an unused value cannot spread a NaN."""
+    """`guarded`, a zero gradient stays zero whatever the slope, so an unused value cannot spread a NaN.
+
+    Steep operations are always guarded, since a mask may multiply their result by zero.
+    """
     if op in _PASSING:
         return _PASSING[op](d, out, *args)
     factors = args if op == "mul" else args[1:] if op == "div" else []
     found = _SCALING[op](d, out, *args)
-    if not guarded or any(0 < abs(factor.constant or 0) < math.inf for factor in factors):
+    if not (guarded or op in _STEEP) or any(0 < abs(factor.constant or 0) < math.inf for factor in factors):
         return found
     return tuple(gradient and select(apply("eq", d, 0), 0, gradient) for gradient in found)
