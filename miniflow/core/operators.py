@@ -38,6 +38,15 @@ class Operators:
     __array_ufunc__ = None  # so that a NumPy array on the left defers to the operators below
     __iter__ = None  # or Python would iterate by `x[0]`, `x[1]` and so on, without end
 
+    def __array_function__(self: Any, function: Any, types: object, args: object, kwargs: object) -> Any:
+        """Or NumPy would take a variable for a scalar object, and `np.dot(x, w)` would be `x * w`."""
+        if function in (np.shape, np.ndim):
+            return getattr(self, function.__name__)
+        raise WrongTypeError(
+            f"np.{function.__name__} needs values, but {self!r} has none while the graph is built; use the "
+            "variable's methods, or miniflow.layers"
+        )
+
     def __bool__(self: Any) -> bool:
         if self.dtype == "bool":
             raise WrongTypeError(
@@ -117,16 +126,16 @@ class Operators:
         return _equality("not_equal", self, other)
 
     def __lt__(self, other: Operand) -> Variable:
-        return binary("less_than", self, other)
+        return _compare("less_than", self, other)
 
     def __le__(self, other: Operand) -> Variable:
-        return binary("less_equal", self, other)
+        return _compare("less_equal", self, other)
 
     def __gt__(self, other: Operand) -> Variable:
-        return binary("greater_than", self, other)
+        return _compare("greater_than", self, other)
 
     def __ge__(self, other: Operand) -> Variable:
-        return binary("greater_equal", self, other)
+        return _compare("greater_equal", self, other)
 
     def __and__(self, other: Operand) -> Variable:
         return binary("logical_and", self, other)
@@ -148,11 +157,12 @@ class Operators:
         return apply_exactly("transpose", self, perm=[*reversed(range(self.ndim))])
 
     def reshape(self: Any, *shape: int | Sequence[int]) -> Variable:
-        """NumPy's `reshape`. A variable with a LoD must keep its rows."""
+        """NumPy's `reshape`. A first size of `x.shape[0]`, even -1, keeps the rows, which a LoD needs."""
         sizes: Any = shape[0] if len(shape) == 1 and np.ndim(shape[0]) else shape
         if 0 in sizes:  # to the op, a 0 copies a size
             return _empty(self, sizes)
-        out = apply_exactly("reshape", self, shape=sizes)
+        keeps_rows = self.ndim and tuple(sizes[:1]) == self.shape[:1] and -1 in sizes[1:]
+        out = apply_exactly("reshape", self, shape=[0, *sizes[1:]] if keeps_rows else sizes)
         if out.lod_level != self.lod_level:
             raise InvalidError(
                 f"reshaping {self!r} to {list(sizes)} changes its rows, and would lose the LoD; use "
@@ -188,12 +198,20 @@ def _affine(op: str, x: Any, y: Any) -> Variable:
     return apply("scale", {"X": variable}, scale=scale, bias=bias)
 
 
+def _compare(op: str, x: Any, other: object) -> Variable:
+    if isinstance(other, int) and x.dtype not in FLOATS:
+        limits = np.iinfo("int64" if x.weak else x.dtype)
+        if not limits.min <= other <= limits.max:  # every element is on one side of it, as of an infinity
+            other = np.inf if other > 0 else -np.inf
+    return binary(op, x, other)
+
+
 def _equality(op: str, x: object, other: object) -> Variable:
     """What holds no numbers, such as None or a name, is left to Python, which finds it unequal."""
     if not (is_variable(other) or isinstance(other, Number | list | tuple) or hasattr(other, "__array__")):
         return NotImplemented
     try:
-        return binary(op, x, other)
+        return _compare(op, x, other)
     except MiniflowError as error:
         if is_variable(other):
             error.add_note(_FINDING)

@@ -66,7 +66,7 @@ def contrastive_loss(query: Variable, document: Variable, temperature: Variable 
     with current_program(query, document, temperature):
         same_shape(query, document)
         rank(query, 2)
-        query = query / temperature
+        query = (query / temperature).astype(query.dtype)
         own = (query * document).sum(axis=1, keepdims=True)
         return logsumexp(matmul(query, drop_lod(document), trans_y=True), 1, keep_dim=True) - own
 

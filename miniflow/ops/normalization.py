@@ -1,7 +1,7 @@
 """Ops that normalise along axes."""
 
 from miniflow.core.dims import agree, product
-from miniflow.core.inference import side_outputs
+from miniflow.core.inference import refuse_mistake, side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.checks import axis_of, rank, same_dtype, twin
@@ -12,7 +12,11 @@ from miniflow.ops.optimizers import Epsilon
 def softmax(x: Variable, axis: int = -1) -> Variable:
     """`exp(X) / sum(exp(X))` along an axis. Where all of it is -inf, the result is zeros."""
     same_dtype(x)
-    axis_of(x, axis)
+    if axis_of(x, axis) == 0 and axis == -1 and x.lod_level:
+        refuse_mistake(
+            f"the only axis of {x!r} runs across its sequences; use L.sequence_softmax to work on each "
+            "sequence, or axis=0 or L.drop_lod(x) to mean all the rows of the batch"
+        )
     return x.like()
 
 

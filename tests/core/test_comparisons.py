@@ -93,3 +93,14 @@ def test_only_a_bool_has_no_truth_and_all_are_hashable():
 def test_other_operands_are_refused(build):
     with mf.Program(), pytest.raises(mf.MiniflowError):
         build(mf.data("x", [2]))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_integers_compare_with_numbers_outside_their_range(dtype):
+    def everything(x):
+        return [compare(x, number) for compare in COMPARISONS for number in (high + 1, low - 1)]
+
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    values = np.array([low, 0, high], dtype)
+    got = [result.tolist() for result in mf.evaluate(everything, values)]
+    assert got == [result.tolist() for result in everything(values.astype(object))]

@@ -139,6 +139,7 @@ def test_a_lod_stays_with_the_rows():
     [
         *(lambda x, key=key: x[key] for key in (0, np.s_[1:], np.s_[::-1], None, np.s_[:2, 0])),
         lambda x: x.reshape(-1),
+        lambda x: L.softmax(x[:, 0]),
         lambda x: L.log_softmax(x[:, 0]),
         lambda x: L.topk(x[:, 0], 1),
         lambda x: L.cumsum(x, 0),
@@ -240,3 +241,29 @@ def test_act_may_be_a_function_and_a_table_frozen():
     assert trained == ["fc.w", "fc.b"] and mf.Executor().run(program, {"ids": [0]}, [out])[0].tolist() == [
         [-2]
     ]
+
+
+@pytest.mark.parametrize("rows", [-1, 3])
+def test_a_reshape_to_the_first_size_keeps_the_rows(rows):
+    with mf.Program() as program:
+        x = mf.data("x", [rows, 2, 1], lod_level=1)
+        flat = x.reshape(x.shape[0], -1)
+    (got,) = mf.Executor().run(program, {"x": [[[[1], [2]]], [], [[[3], [4]], [[5], [6]]]]}, [flat])
+    assert flat.shape == (rows, 2) and got.tolist() == [[[1, 2]], [], [[3, 4], [5, 6]]]
+
+
+def test_numpy_functions_refuse_a_variable():
+    with mf.Program():
+        x = mf.data("x", [2, 2])
+        assert np.shape(x) == (2, 2) and np.ndim(x) == 2
+        for call in np.sum, np.transpose, lambda x: np.dot(x, x), lambda x: np.stack([x, x]):
+            with pytest.raises(mf.MiniflowError, match="needs values"):
+                call(x)
+
+
+def test_the_side_not_taken_has_no_gradient_at_a_pole(device):
+    def guarded(x):
+        return L.where(x > 0, L.log(x) + L.sqrt(x) + 1 / x + x**-0.5 + x**0.25 + L.exp(200 - 200 * x), 0)
+
+    _, d_x = value_and_grads(guarded, floats(0, -1, 1), device=device)
+    assert_allclose(d_x, [0, 0, -199.75], rtol=1e-6)

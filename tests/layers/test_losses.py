@@ -104,3 +104,8 @@ def test_under_data_parallel_in_batch_negatives_must_say_which_rows_they_mean():
 def test_bad_arguments_are_named(call, message):
     with mf.Program(), pytest.raises(mf.MiniflowError, match=message):
         call(mf.data("x", [-1, 4]), mf.data("ids", [-1], "int64"))
+
+
+def test_a_temperature_of_another_dtype_leaves_the_loss_in_that_of_the_rows():
+    loss = mf.evaluate(lambda x, t: L.contrastive_loss(x, x, t), np.eye(2, dtype="float32"), np.array(0.5))
+    assert loss.dtype == "float32" and np.allclose(loss, np.log1p(np.exp(-2)))
