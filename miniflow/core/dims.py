@@ -43,6 +43,7 @@ class Dim:
         self.origin: object = None  # the op to blame when `compute` raises
         self._parent = parent
         self._derived: dict[tuple[object, ...], Dim] = {}
+        self._immortal = False  # fixed sizes, and what is derived from them alone, serve all programs
 
     @staticmethod
     def computed(compute: Callable[..., Any], *sources: Source, parent: Dim | None = None) -> Dim:
@@ -61,9 +62,14 @@ class Dim:
 
     def derive(self, compute: Callable[..., Any], *sources: Source, parent: Dim | None = None) -> Dim:
         """Like `computed`, but equal requests of this Dim give the same Dim, so it is computed once."""
-        if (key := (compute, parent, *sources)) not in self._derived:
-            self._derived[key] = Dim.computed(compute, *sources, parent=parent)
-        return self._derived[key]
+        keeper = self
+        if self._immortal:  # it would keep the others' program for ever
+            others = (each.dim if isinstance(each, OffsetsOf) else each for each in (parent, *sources))
+            keeper = next((each for each in others if isinstance(each, Dim) and not each._immortal), self)
+        if (key := (self, compute, parent, *sources)) not in keeper._derived:
+            keeper._derived[key] = dim = Dim.computed(compute, *sources, parent=parent)
+            dim._immortal = keeper._immortal
+        return keeper._derived[key]
 
     @property
     def ragged(self) -> bool:
@@ -106,7 +112,9 @@ class Dim:
 
 @cache
 def _fixed(size: int) -> Dim:
-    return Dim("the fixed size", size)
+    dim = Dim("the fixed size", size)
+    dim._immortal = True
+    return dim
 
 
 def as_dim(size: Dim | int) -> Dim:

@@ -94,13 +94,14 @@ class Program:
         self.unpruned: Program | None = None  # for a pruned program: the whole one
         self.version = 0  # counts changes, so that executors know when to plan again
         self._generation = 0  # how many clonings lie between it and a program that was built
+        self.plans: dict[tuple[Any, ...], Any] = {}  # executors' own, kept here to go with the program
         self._aliases: dict[Variable, Variable] = {}
         self._by_name: dict[str, Variable] = {}
         self._stems: Counter[str] = Counter()
         self._role: Role = "forward"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_aliases": {}}
+        return vars(self) | {"plans": {}, "_aliases": {}}
 
     def __enter__(self) -> Self:
         _entered.set((*_entered.get(), self))
@@ -151,7 +152,8 @@ class Program:
         """
         if isinstance(name, Variable):
             if name not in self._variables:
-                raise NotFoundError(f"{name!r} is not in this program")
+                hint = "" if name in name.program else "; if a loop's step made it, return it from the step"
+                raise NotFoundError(f"{name!r} is not in this program{hint}")
             return name.original
         if not isinstance(name, str):
             raise WrongTypeError(f"expected a variable or its name, but got a {type(name).__name__}")

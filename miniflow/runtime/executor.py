@@ -29,6 +29,7 @@ from miniflow.runtime.plan import Plan
 MAX_PLANS = 32  # that an executor keeps; the oldest goes first
 
 Fetches = Sequence[Variable | str] | Variable | str | None
+Plans = weakref.WeakKeyDictionary[Plan, weakref.ref[Program]]  # oldest first
 
 
 class Executor:
@@ -56,7 +57,10 @@ class Executor:
         self.scope = Scope() if scope is None else scope
         self._options = pipeline.Options(library, fuse, check_bounds, check_nan)
         self._workspaces = [Workspace(self.device)]  # one for each of the runs that were ever at once
-        self._plans: dict[tuple[Any, ...], Plan] = {}  # by the program's id and the fetches
+        # Programs hold their plans, since a plan's variables would keep its program alive from here.
+        self._plans: Plans = weakref.WeakKeyDictionary()
+        self._key = object()  # tells them from other executors'
+        weakref.finalize(self, _drop_oldest, self._plans, 0).atexit = False
         self._stopwatch = profiler.Stopwatch(self.device)
         self._run = self.device.entering(Plan.run)
         forking.wait_for(self)
@@ -77,12 +81,12 @@ class Executor:
         if type(fetch_list) is not list:
             fetch_list = _listed(fetch_list)
         scope, profiling, workspace = self.scope, bool(profiler.active), None
-        key, runs = (id(program), profiling, *fetch_list), scope.runs
+        key, runs = (self._key, profiling, *fetch_list), scope.runs
         try:
             with scope.lock:
                 try:
-                    plan = self._plans.get(key)
-                except TypeError:  # unhashable, which planning will explain
+                    plan = program.plans.get(key)
+                except (AttributeError, TypeError):  # bad arguments, which planning will explain
                     plan = None
                 if (
                     not plan
@@ -135,10 +139,9 @@ class Executor:
 
     def _plan(self, program: Program, fetch_list: list[Variable | str], key: tuple[Any, ...]) -> Plan:
         plan = self._new_plan(program, fetch_list, self._workspaces[0])
-        plan.watch = weakref.ref(program, partial(_drop, weakref.ref(self), key))
-        self._plans[key] = plan
-        if len(self._plans) > MAX_PLANS:
-            self._plans.pop(next(iter(list(self._plans))), None)
+        self._plans[plan] = weakref.ref(program)
+        program.plans[key] = plan
+        _drop_oldest(self._plans, MAX_PLANS)
         return plan
 
     def _twin(self, plan: Plan, program: Program, fetch_list: list[Variable | str]) -> Plan:
@@ -172,17 +175,20 @@ def _collector_paused() -> Iterator[None]:
     """Planning makes many objects that live on, and Python would search them for garbage again and again."""
     was_enabled = gc.isenabled()
     try:
-        gc.disable()
+        if was_enabled:  # else another thread may have paused it, and be about to resume it
+            gc.disable()
         yield
     finally:
         if was_enabled:
             gc.enable()
 
 
-def _drop(executor: weakref.ref[Executor], key: tuple[Any, ...], _: object) -> None:
-    """A plan goes with its program, such as a clone that was made for one epoch."""
-    if alive := executor():
-        alive._plans.pop(key, None)
+def _drop_oldest(plans: Plans, keep: int) -> None:
+    for plan, holder in list(plans.items())[::-1][keep:]:
+        held = program.plans if (program := holder()) else {}
+        for key, each in held.copy().items():
+            if each is plan:
+                del held[key]
 
 
 def _listed(fetch_list: Fetches) -> list[Variable | str]:

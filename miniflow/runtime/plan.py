@@ -1,6 +1,5 @@
 """A plan: a compiled graph with a frame and memory, as calls that a run makes in turn."""
 
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -39,7 +38,7 @@ class Kept:
 
 
 class Plan:
-    """`new_result` makes what gives a result its memory on each run. The program itself is not kept."""
+    """`new_result` makes what gives a result its memory on each run."""
 
     def __init__(
         self,
@@ -67,15 +66,19 @@ class Plan:
         self._stale = frame.slot(graph.recorder.stale) if any(s.kind == "kept" for s in lifetimes) else 0  # type: ignore[arg-type]
         self.scope: Scope | None = None
         self.version = self.changes = -1  # of the scope, when it was last attached
-        # The executor's: its weak reference to the program, and what it needs to run this plan in parallel.
-        self.watch: object = None
+        # What the executor needs to run this plan in parallel.
         self.exclusive = True
         self.twins: dict[Workspace, Plan] = {}
         self.graph: Graph | None = None
         fetches = [Fetch(frame, result) for result in graph.results]
         self.calls: list[Callable[[], object]] = [*self.feeds, *early, *self._calls(actions), *fetches]
         self._runs = 0  # up to 2. The second joins the calls, which a single run would not repay.
-        weakref.finalize(self, _release, frame).atexit = False
+
+    def __del__(self) -> None:
+        """Free its memory now. The frame refers to itself, so it would wait for the collector."""
+        if frame := vars(self).get("frame"):
+            frame.arrays.clear()
+            frame.handlers.clear()
 
     def _enter_in_frame(self, graph: Graph) -> dict[Storage, tuple[int, int]]:
         """Returns the first and the last node that use each storage."""
@@ -276,9 +279,3 @@ class _AllOrNone:
 
 def _is_fed(dim: Dim) -> bool:
     return _is_fed(dim.copy_of) if dim.copy_of else not dim.compute
-
-
-def _release(frame: Frame) -> None:
-    """Free a dropped plan's memory now. The frame refers to itself, so it waits for the collector."""
-    frame.arrays.clear()
-    frame.handlers.clear()

@@ -96,7 +96,7 @@ def test_ranker_keeps_no_word_vectors_in_memory():
     program, loss = ranker()
     executor = mf.Executor()
     executor.run(program, ranker_batch(np.random.default_rng(0), 4), [loss])
-    (plan,) = executor._plans.values()
+    (plan,) = program.plans.values()
     assert not [
         storage
         for storage in plan.frame.arrays

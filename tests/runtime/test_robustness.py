@@ -184,7 +184,7 @@ def test_memory_is_given_back_after_a_huge_batch():
 
     def held_after(size):
         executor.run(program, ranker_batch(rng, size, 40), [loss])
-        (plan,) = executor._plans.values()
+        (plan,) = program.plans.values()
         return sum(
             {id(array): array.nbytes for array in plan.frame.arrays.values() if array is not None}.values()
         )

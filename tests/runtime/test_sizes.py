@@ -80,7 +80,7 @@ def test_a_step_with_new_lengths_is_one_native_call(name):
     executor = mf.Executor()
     for batch in BATCHES:
         executor.run(program, fed(batch), [out])
-    (plan,) = executor._plans.values()
+    (plan,) = program.plans.values()
     plan.frame.handlers[:] = [lambda *_: pytest.fail("stopped for Python")] * len(plan.frame.handlers)
     for batch in BATCHES:
         (result,) = executor.run(program, fed(batch), [out])
