@@ -1,8 +1,8 @@
 """Scope: the values of parameters and optimizer state, by name."""
 
 import threading
-from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -59,20 +59,32 @@ class Scope(MutableMapping[str, LoDTensor]):
             return LoDTensor.trusted(self._settled(self._known(key)).copy())
 
     def __setitem__(self, key: str | Variable, value: Any) -> None:
-        if not isinstance(key, str | Variable):
-            raise WrongTypeError(f"a scope holds values by name, but got the key {key!r}")
-        with self.lock:
-            name = self._name(key)
-            old = self._settled(name) if name in self._bound else None
-            array = dense_array(name, value, getattr(old, "dtype", None), getattr(old, "shape", None))
-            self.adopt(name, CPU.copy(array) if isinstance(array, np.ndarray) else array.copy())
-            if isinstance(key, Parameter):
-                key.stored = True
+        self._assign([(key, value)])
 
-    def update(self, *others: Any, **values: Any) -> None:
-        """Assign several values, so that a run sees all of them or none."""
+    def update(self, other: Any = (), /, **values: Any) -> None:
+        """Assign all of these values or, on an error, none. No run sees only some.
+
+        Another scope is read between two of its updates.
+        """
+        with other.lock if isinstance(other, Scope) else nullcontext():
+            given = dict(other, **values)
+        self._assign(given.items())
+
+    def _assign(self, items: Collection[tuple[str | Variable, Any]]) -> None:
         with self.lock:
-            super().update(*others, **values)
+            arrays = {}
+            for key, value in items:
+                if not isinstance(key, str | Variable):
+                    raise WrongTypeError(f"a scope holds values by name, but got the key {key!r}")
+                name = self._name(key)
+                old = self._settled(name) if name in self._bound else None
+                array = dense_array(name, value, getattr(old, "dtype", None), getattr(old, "shape", None))
+                arrays[name] = CPU.copy(array) if isinstance(array, np.ndarray) else array.copy()
+            self._replaced()  # first, so that Ctrl-C cannot leave plans with the old arrays
+            self._arrays.update(arrays)
+            for key, _ in items:
+                if isinstance(key, Parameter):
+                    key.stored = True
 
     def adopt(self, name: str, array: Array) -> None:
         """Hold the array itself, unchecked, for a caller that has just made it."""

@@ -155,3 +155,24 @@ def test_a_forked_child_trains_though_another_thread_was_reading():
         go_on.set()
     """
     assert run_python(code) == "0"
+
+
+def test_an_update_with_a_bad_value_changes_nothing():
+    with pausing() as (executor, read, _, _):
+        with pytest.raises(mf.MiniflowError, match="parameter 'b'"):
+            executor.scope.update(a=[1.0], b=[1.0, 2.0])
+        assert read() == 0
+
+
+def test_an_update_from_a_scope_in_training_takes_one_steps_values():
+    class Busy(mf.Scope):
+        def __getitem__(self, key):
+            """No other thread could start a step now."""
+            assert not threads.submit(self.lock.acquire, blocking=False).result(PATIENCE)
+            return super().__getitem__(key)
+
+    source, served = Busy(), mf.Scope()
+    source.update(a=[1.0], b=[2.0])
+    with ThreadPoolExecutor(1) as threads:
+        served.update(source)
+    assert [float(served[name]) for name in "ab"] == [1, 2]
