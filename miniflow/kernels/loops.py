@@ -43,6 +43,10 @@ def declare_step(
 ) -> None:
     """Declare the operations that `wanted` need. The hooks get each one's inputs, and then its outputs."""
     operations, reached = step.program.needed(wanted)
+    sized_by = {source for dim in reached if isinstance(dim, Dim) for source in dim.sources}
+    for variable in step.program.feeds:
+        if variable in sized_by:  # no operation need read it
+            before(variable)
     for operation in operations:
         for variable in flatten(operation.inputs):
             before(variable)

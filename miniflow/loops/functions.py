@@ -25,6 +25,7 @@ def scan(step: Callable[[Nest, Nest], Any], init: Nest, xs: Nest, reverse: bool 
     initial state has a row for each sequence, or one for all. See docs/loops.md.
     """
     with Inference("scan").recording():
+        _check_function(step)
         inits, inputs = _leaves(init, "init"), _leaves(xs, "xs")
         if not inputs or not all(x.lod_level for x in inputs):
             raise InvalidError(
@@ -62,6 +63,7 @@ def beam_search(
     hypotheses that it cuts are kept. Outer variables are as in `scan`. See docs/loops.md.
     """
     with Inference("beam_search").recording():
+        _check_function(step)
         inits = _leaves(init, "init")
         program = current_program(*inits)
         inits = [_state(program.var(v), v.lod_level) for v in inits]
@@ -89,6 +91,11 @@ def beam_search(
         depths = [depth for _, depth in traced.outer.values()]
         outputs = ops.beam_search.append(inputs, attrs | {"step": body, "outer_depths": depths}).outputs
     return outputs["Ids"], outputs["Scores"]
+
+
+def _check_function(step: object) -> None:
+    if not callable(step):
+        raise WrongTypeError(f"step must be a function, but is a {type(step).__name__}")
 
 
 def _state(init: Variable, levels: int) -> Variable:

@@ -475,6 +475,7 @@ def test_a_users_op_is_tried_to_see_whether_it_mixes():
 @pytest.mark.parametrize(
     ("call", "message"),
     [
+        (lambda x, h: L.scan(h, h, x), "step must be a function"),
         (lambda x, h: L.scan(lambda h, x: h, h, x), "must return a pair"),
         (lambda x, h: L.scan(lambda h, x: ((h, h), h), h, x), "nested as `init` is"),
         (lambda x, h: L.scan(lambda h, x: (h[:, :2], h), h, x), "keep its shape and dtype"),
@@ -528,3 +529,27 @@ def test_many_kinds_of_op_in_one_step():
 
     feed = decoder_feed() | {"v": normal(H, 3 * H), "b": normal(H)}
     Model(assorted, feed | {"labels": mf.LoDTensor(np.arange(14) % H, feed["x"].lod)}).checked()
+
+
+def test_a_window_that_the_state_chooses_has_gradients():
+    """In backward, the window's length only gives a size: no operation reads it."""
+    with mf.Program() as program:
+        x, source = (mf.data(name, [-1, 1], lod_level=1) for name in ("x", "source"))
+
+        def step(length, x):
+            window = L.sequence_slice(source, length - 1, length)
+            return length + 1, L.sequence_pool(window, "sum") * x
+
+        _, out = L.scan(step, L.fill_constant([1, 1], 1, "int64"), x)
+        grads = mf.gradients(out.sum(), [x, source])
+    feed = {"x": [[[1], [10]], [], [[100]]], "source": [[[1], [2], [3]], [[4]], [[5], [6]]]}
+    d_x, d_source = mf.Executor().run(program, feed, grads)
+    assert d_x.data.ravel().tolist() == [1, 5, 5]
+    assert d_source.data.ravel().tolist() == [1, 10, 10, 0, 100, 0]
+
+
+def test_a_variable_of_the_step_says_how_to_get_it_out():
+    with mf.Program(), pytest.raises(mf.MiniflowError, match="return it from the step"):
+        x, inside = mf.data("x", [-1, 1], lod_level=1), []
+        L.scan(lambda _, row: (inside.append(row + 1), row), None, x)
+        L.tanh(inside[0])
