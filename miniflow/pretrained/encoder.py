@@ -5,14 +5,14 @@ import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from tqdm import tqdm
 
 from miniflow.batching import batches
 from miniflow.core.dtypes import INTS
-from miniflow.core.errors import InvalidError, MiniflowError
+from miniflow.core.errors import InvalidError, MiniflowError, WrongTypeError
 from miniflow.core.initializer import Constant
 from miniflow.core.leaves import data, parameter
 from miniflow.core.lod import lengths_of
@@ -105,6 +105,14 @@ class Encoder:
         self._predictor: tuple[Program, Variable, Executor] | None = None
         self._building = threading.Lock()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_predictor": None, "_building": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _building=threading.Lock())
+        for array in self.weights.values():
+            array.flags.writeable = False
+
     def __repr__(self) -> str:
         config = self._config
         return f"<Encoder {self.name}: {config.model_type}, {config.layers} layers of width {self.width}>"
@@ -158,6 +166,8 @@ class Encoder:
 
         It uses the checkpoint's weights on the CPU, or else the device and the scope of `executor`.
         """
+        if not isinstance(executor, Executor | None):
+            raise WrongTypeError(f"executor must be an Executor, but is a {type(executor).__name__}")
         program, out, own = self._predictor or self._build_predictor()
         given, executor = paired(texts, pairs), executor or own
         results = [executor.run(program, feed, [out])[0] for feed in self._feeds(given)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -78,6 +79,19 @@ class Dense(OnSentences):
     use_residual: Literal[False] = False
 
 
+def _pooled(modes: Sequence[str], rows: Variable, _: str) -> Variable:
+    pooled = [POOLINGS[mode][1](rows) for mode in modes]
+    return L.concat(pooled, axis=1) if len(pooled) > 1 else pooled[0]
+
+
+def _fc(own: str, size: int, act: str, bias: bool, x: Variable, name: str) -> Variable:
+    return L.fc(x, size, ACTIVATIONS[act], name=f"{name}.{own}", bias=bias)
+
+
+def _normalized(x: Variable, _: str) -> Variable:
+    return L.l2_normalize(x)
+
+
 @dataclass
 class Head:
     """Steps that each take a variable and the encoder's name, and the parameters that they use."""
@@ -88,17 +102,13 @@ class Head:
     labels: tuple[str, ...] = ()
 
     def add_pooling(self, modes: Sequence[str]) -> None:
-        def pool(rows: Variable, _: str) -> Variable:
-            pooled = [POOLINGS[mode][1](rows) for mode in modes]
-            return L.concat(pooled, axis=1) if len(pooled) > 1 else pooled[0]
-
-        self.steps.append(pool)
+        self.steps.append(partial(_pooled, modes))
         self.width *= len(modes)
 
     def add_fc(self, stored: Weights, layer: str, size: int, act: str = "linear", bias: bool = True) -> None:
         own = f"head.{len(self.steps)}"
         self.weights |= stored.fc(layer, own, self.width, size, bias)
-        self.steps.append(lambda x, name: L.fc(x, size, ACTIVATIONS[act], name=f"{name}.{own}", bias=bias))
+        self.steps.append(partial(_fc, own, size, act, bias))
         self.width = size
 
 
@@ -142,5 +152,5 @@ def _sentence_head(folder: Path, modules: Sequence[Module], width: int) -> Head:
                 head.add_fc(stored, "linear", dense.out_features, activation, dense.bias)
         elif module.kind == "Normalize":
             read_json(settings, OnSentences, "{}")
-            head.steps.append(lambda x, _: L.l2_normalize(x))
+            head.steps.append(_normalized)
     return head

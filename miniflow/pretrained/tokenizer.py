@@ -12,7 +12,8 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import AliasChoices, BeforeValidator, Field, PositiveInt
 
-from miniflow.core.errors import InvalidError, WrongTypeError
+from miniflow.core.dtypes import as_array
+from miniflow.core.errors import InvalidError, OutOfRangeError, WrongTypeError
 from miniflow.core.optional import optional
 from miniflow.core.tensor import LoDTensor
 from miniflow.io.disk import file_error, replacing
@@ -70,9 +71,15 @@ class Tokenizer:
         joined = np.concatenate(types or [tensor.data])
         return {"ids": tensor, "types": LoDTensor.trusted(joined, tensor.lod)}
 
-    def tokens(self, ids: Iterable[int]) -> list[str]:
-        """The token of each id."""
-        return [self._tokenizer.id_to_token(int(id)) for id in ids]
+    def tokens(self, ids: Iterable[int] | LoDTensor) -> list[str]:
+        """The token of each id. Those of a LoDTensor come in the order of its rows."""
+        given = as_array(np.asarray(ids) if isinstance(ids, LoDTensor) else list(ids), "int64")
+        return [*map(self._token, given.ravel().tolist())]
+
+    def _token(self, id: int) -> str:
+        if not 0 <= id < 2**32 or (token := self._tokenizer.id_to_token(id)) is None:
+            raise OutOfRangeError(f"id {id} is not in the vocabulary")
+        return token
 
 
 def paired(texts: Iterable[str], pairs: Iterable[str] | None) -> list[Text]:

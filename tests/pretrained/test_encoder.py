@@ -1,5 +1,6 @@
 """The model and its heads against NumPy, and their use in training and serving."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -200,3 +201,17 @@ def test_fine_tune_save_and_serve(tmp_path):
     model, scope = mf.load(tmp_path / "model.safetensors")
     feed = mf.pretrained.Tokenizer.load(tmp_path / "tokenizer.json")(TEXTS)
     assert_close(mf.Executor(scope=scope).run(model, feed, "logits")[0], tuned)
+
+
+@pytest.mark.parametrize("task", ["ForSequenceClassification", "sentences"])
+def test_a_pickled_encoder_predicts_alike(tmp_path, task):
+    if task == "sentences":
+        Tiny(tmp_path).add_modules(Pooling={}, Normalize=None)
+    else:
+        Tiny(tmp_path, "bert", task)
+    encoder = mf.pretrained.load(tmp_path)
+    expected, again = encoder.predict(TEXTS), pickle.loads(pickle.dumps(encoder))
+    assert_array_equal(again.predict(TEXTS), expected)
+    assert not any(array.flags.writeable for array in again.weights.values())
+    with pytest.raises(mf.MiniflowError, match="must be an Executor"):
+        again.predict(TEXTS, executor="cpu")

@@ -122,3 +122,13 @@ def test_what_is_no_list_of_texts(tmp_path, arguments, message):
     Tiny(tmp_path)
     with pytest.raises(mf.MiniflowError, match=message):
         tokenizer(tmp_path)(*arguments)
+
+
+def test_the_tokens_of_a_batch_and_of_unknown_ids(tmp_path):
+    Tiny(tmp_path)
+    plain = tokenizer(tmp_path)
+    assert " ".join(plain.tokens(plain(["my card", "is"])["ids"])) == "[CLS] my card [SEP] [CLS] is [SEP]"
+    assert plain.tokens([]) == []
+    for id in -100, 9999:
+        with pytest.raises(mf.MiniflowError, match=f"id {id} is not in the vocabulary"):
+            plain.tokens([id])
