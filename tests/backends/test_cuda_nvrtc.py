@@ -22,15 +22,15 @@ from miniflow.testing.trial import Trial
 pytestmark = pytest.mark.cuda_emulated
 
 FULL = bool(os.environ.get("MINIFLOW_TEST_FULL"))
-TARGETS = ("sm_80", "sm_90")
+TARGETS = ("sm_80", "sm_90") if FULL else ("sm_90",)
 # Their float32 kernels convert to float64, sum in it, or call CUDA's sine, which reduces huge angles in it.
-WITH_DOUBLES = {"cast", "squared_l2_norm", "sin", "cos"}
+WITH_DOUBLES = {"cast", "squared_l2_norm", "cumsum", "beam_search", "sin", "cos", "normal_like"}
 BUILT_IN = sorted(type for type, op in mf.registry.ops.items() if op.infer.__module__.startswith("miniflow."))
 
 
 @pytest.fixture(scope="module")
 def ptx_of():
-    """Compiles sources to machine code for both targets, and gives the PTX of each on the way."""
+    """Compiles sources to machine code for each target, and gives the PTX of each on the way."""
     real = pytest.importorskip("cupy").cuda.nvrtc
     try:
         version = str(real.getVersion())

@@ -30,7 +30,7 @@ def test_the_cpu_never_imports_cupy():
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", "CUDA", None])
 def test_unknown_device(name):
-    with pytest.raises(mf.MiniflowError, match="'cpu', 'cuda' or 'cuda:N'"):
+    with pytest.raises(mf.MiniflowError, match="'cpu', 'interpreter', .*'cuda' or 'cuda:N'"):
         mf.Executor(name)
 
 

@@ -110,4 +110,4 @@ def test_built_in_kernels_keep_their_lanes(device, monkeypatch):
         for sample in (sample for sample in references.known(op)[0] if dtype in sample.dtypes):
             _ = trial.Trial(op, Case.of(op, sample).cast(op, dtype), backend, "plain").backward
     assert len({body.name for body in bodies}) > 100
-    assert {body.name for body in bodies if is_serial(body)} == {"top_k_grad"}
+    assert not {body.name for body in bodies if is_serial(body)}
