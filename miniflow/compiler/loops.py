@@ -67,7 +67,7 @@ class Loops:
                 continue
             if first.shape and all(use[:2] == (p, r) and all(use[2].axes) for use in uses):
                 self.in_registers.add(storage)
-            elif first.kind == "row" and all(use[0] == p for use in uses):
+            elif first.kind == "row" and all(use[0] == p for use in uses) and not self.schedule.rows_at_once:
                 if scratch := self.symbols.local(width, storage.dtype):
                     self.row_scratch[storage] = scratch
             elif operand.wide or (self.group.has_blocks and (width.size or MAX_LOCAL) < MAX_LOCAL):
@@ -101,22 +101,29 @@ class Loops:
                     self.run(run, Place(start, stop, item.sequence, length=stop - start))
             return
         with ExitStack() as loops:
-            if any(operand.role.sums for launch in launches for operand in launch.operands):
+            if sums := any(operand.role.sums for launch in launches for operand in launch.operands):
                 first = loops.enter_context(self.b.loop(start, apply("max", stop, start + 1), SUM_ROWS))
                 loops.enter_context(self.sums.block(launches, (start, first, stop, item.id or item.sequence)))
                 start, stop = first, apply("min", first + SUM_ROWS, stop)
-            with self.each_row(any(launch.needs_lod for launch in launches), start, stop, item) as place:
+            shares_scratch = sums or any(launch.body.locals or launch.body.scratch for launch in launches)
+            needs_lod, parallel = (
+                any(n.needs_lod for n in launches),
+                self.schedule.rows_at_once and not shares_scratch,
+            )
+            with self.each_row(needs_lod, start, stop, item, parallel) as place:
                 for run in phase:
                     self.run(run, place)
 
     @contextmanager
-    def each_row(self, needs_lod: bool, first: Expr, last: Expr, item: Item) -> Iterator[Place]:
+    def each_row(
+        self, needs_lod: bool, first: Expr, last: Expr, item: Item, parallel: bool
+    ) -> Iterator[Place]:
         b, rows, sequence = self.b, self.group.rows, item.sequence
         offsets = self.symbols.offsets(rows) if needs_lod else None
         if offsets and not (sequence or item.id):
             count = self.symbols.size(rows.parent)
             sequence = b.variable(self.symbols.call(count_below, offsets, count, first + 1, 0) - 1)
-        with b.loop(first, last) as row:
+        with b.loop(first, last, parallel=parallel) as row:
             if item.id:
                 row = b.let(apply("and", b.load(self.schedule.keys, row), ROW_MASK))
                 sequence = (

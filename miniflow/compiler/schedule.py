@@ -34,6 +34,7 @@ class Schedule:
     chunks: Dim
     sums: Sums
     copies_sequence_rows = False  # whether a body works on a local copy of a SeqOut
+    rows_at_once = False  # whether an item's rows may run side by side, so that they share no scratch
 
     def __init__(self, group: Group) -> None:
         self.group = group

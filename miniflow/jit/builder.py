@@ -132,8 +132,10 @@ class Builder:
             yield statement
 
     @contextmanager
-    def loop(self, start: Value, stop: Value, step: int = 1) -> Iterator[Expr]:
-        statement = tree.For(self.var(INT), self._bound(start), self._bound(stop), step, [], self.where)
+    def loop(self, start: Value, stop: Value, step: int = 1, parallel: bool = False) -> Iterator[Expr]:
+        statement = tree.For(
+            self.var(INT), self._bound(start), self._bound(stop), step, [], self.where, parallel
+        )
         self.block.append(statement)
         with self.into(statement.body):
             yield statement.var

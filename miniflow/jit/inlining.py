@@ -126,7 +126,7 @@ class _Copier:
             case tree.For(var, body=[tree.If(flag, body, [])]) if _is_flag(flag) and not b.in_lanes:
                 self.leaving_early(statement, flag, body)
             case tree.For(var, start, stop, step, body):
-                with b.loop(value(start), value(stop), step) as self.values[var]:
+                with b.loop(value(start), value(stop), step, statement.parallel) as self.values[var]:
                     self.block(body)
             case tree.While(head, condition, body):
                 with b.repeat(lambda: self.block(head) or value(condition)):  # type: ignore[func-returns-value]

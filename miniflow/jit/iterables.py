@@ -23,13 +23,16 @@ class Counted:
     stop: Expr
     step: int = 1
     at: Callable[[Expr], Any] = lambda index: index
-    parallel: bool = False
+    parallel: bool = False  # as `lanes`
+    independent: bool = False  # as `prange`
 
 
 def iterated(translator: VariableTranslator, node: ast.expr) -> Counted | tuple[Any, ...]:
     function = translator.value(node.func) if isinstance(node, ast.Call) else None
     if isinstance(node, ast.Call) and function in (range, language.lanes):
         return _range(translator, node, function is not range)
+    if isinstance(node, ast.Call) and function is language.prange and len(node.args) == 1:
+        return replace(_range(translator, node, False), independent=True)
     if isinstance(node, ast.Call) and function is reversed and len(node.args) == 1:
         return _reversed(translator, iterated(translator, node.args[0]))
     if isinstance(node, ast.Call) and function is enumerate and node.args:

@@ -124,6 +124,14 @@ def lanes(start_or_stop: int, stop: int = 0, /) -> Iterable[int]:
     _only_in_a_body()
 
 
+def prange(stop: int, /) -> Iterable[int]:
+    """Like `range`, with the promise that no iteration touches an element that another writes.
+
+    The warps of a GPU's team then share out the iterations. Nothing tests the promise, so it is not in `jit`.
+    """
+    _only_in_a_body()
+
+
 def local(size: int, width: int = 0, /, dtype: type | str = float) -> Any:
     """Scratch with undefined contents: a row, or `size` rows of `width`. `float` is the kernel's own type.
 

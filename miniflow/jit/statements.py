@@ -171,7 +171,11 @@ class Translator(VariableTranslator):
             self.lanes(target, items, body)
         else:
             block = self.b.block
-            with self.scope() as whole, self.b.loop(items.start, items.stop, items.step) as i, self.scope():
+            with (
+                self.scope() as whole,
+                self.b.loop(items.start, items.stop, items.step, items.independent) as i,
+                self.scope(),
+            ):
                 self.bind_item(target, items.at(i))
                 self.nested(body)
             assert isinstance(block[-1], tree.For)

@@ -250,6 +250,7 @@ class For:
     step: int
     body: Block
     where: str = ""
+    parallel: bool = False  # no iteration touches what another writes, and the step is 1
 
 
 @dataclass

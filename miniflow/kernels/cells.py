@@ -13,7 +13,7 @@ from miniflow.core.dims import Dim
 from miniflow.jit import In, Out, Shared, View, lanes
 from miniflow.jit.standard import copy
 from miniflow.kernels import activations
-from miniflow.kernels.products import dot_panels
+from miniflow.kernels.panels import dot_panels
 from miniflow.kernels.steps import Steps
 
 

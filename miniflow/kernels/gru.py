@@ -16,7 +16,8 @@ from miniflow.kernels.cells import (
 )
 from miniflow.kernels.concat import put_rows
 from miniflow.kernels.elementwise import add
-from miniflow.kernels.products import gemm, packed
+from miniflow.kernels.panels import packed
+from miniflow.kernels.products import gemm
 from miniflow.ops import recurrent as ops
 
 

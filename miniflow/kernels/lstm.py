@@ -12,7 +12,8 @@ from miniflow.kernels.cells import (
     slope,
     state_before,
 )
-from miniflow.kernels.products import gemm, packed
+from miniflow.kernels.panels import packed
+from miniflow.kernels.products import gemm
 from miniflow.ops import recurrent as ops
 
 

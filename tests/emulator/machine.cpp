@@ -93,11 +93,15 @@ bool release(unsigned thread, unsigned count) {
     for (unsigned other = first; other < end; ++other) {
         if (takes_part(other) && (other >= count || threads[other].state != state || threads[other].mask != mask)) return false;
     }
+    unsigned barriers = 0;  // warps may have passed different numbers of their own
+    for (unsigned other = first; other < end; ++other) {
+        if (takes_part(other) && threads[other].barriers > barriers) barriers = threads[other].barriers;
+    }
     for (unsigned other = first; other < end; ++other) {
         if (!takes_part(other)) continue;
         threads[other].state = READY;
         if (state == AT_SHUFFLE) threads[other].received = threads[threads[other].source].bits;
-        else ++threads[other].barriers;
+        else threads[other].barriers = barriers + 1;
     }
     return true;
 }

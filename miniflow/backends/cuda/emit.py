@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import groupby
 
+from miniflow.backends.cuda.product import stage_bytes, tilings
 from miniflow.backends.cuda.schedule import TeamRoutine
-from miniflow.backends.cuda.teams import FAN, MAX_TEAM, teams_in_block
-from miniflow.backends.cuda.usage import Access, accesses, assigned, can_fail, origins, padded
+from miniflow.backends.cuda.teams import FAN, MAX_TEAM, WARP, teams_in_block
+from miniflow.backends.cuda.usage import Access, accesses, assigned, can_fail, origins, padded, subteam
 from miniflow.backends.cuda.values import REDUCERS, TYPES, text
 from miniflow.jit import tree
 from miniflow.jit.tree import Buffer, Expr, walk
@@ -27,6 +28,7 @@ def source(routine: TeamRoutine) -> str:
 class Emitter:
     def __init__(self, routine: TeamRoutine) -> None:
         self.routine, self.team = routine, routine.team.constant
+        self.tilings = tilings(routine.block, self.team)
         self.lines: list[str] = []
         self.depth = 0
         self.unordered: Touches = set()  # since the team's last barrier
@@ -66,6 +68,8 @@ class Emitter:
             self.line("const i64 chunk = (i64)blockIdx.x * blockDim.y + threadIdx.y;")
             if name == "body":
                 self.line("if (chunk >= chunks) return;")
+                if self.tilings:
+                    self.line(f"__shared__ __align__(16) char stage[{stage_bytes(self.tilings)}];")
                 for local in self.routine.locals:
                     self.declare_local(local)
             else:
@@ -152,9 +156,10 @@ class Emitter:
             case tree.Reduce(var, op, value):
                 part = f"{var.value}_part"
                 self.line(f"{part} = {REDUCERS[op]}<{TYPES[var.dtype]}>({part}, {self.text(value)});")
-            case tree.Dot(a, b, out):
-                sizes = map(self.text, tree.expressions_in(statement)[-4:])
-                self.line(f"dot(team, {', '.join([*map(self.tile, (a, b, out)), *sizes])});")
+            case tree.Dot():
+                self.dot(statement)
+            case tree.For(parallel=True) if threads := self.subteam(statement):
+                self.parallel_loop(statement, threads)
             case tree.Require(condition, _, values, code) if code:
                 leave = f"failed = true; goto after_{self.loop.var.value};" if self.loop else "return;"
                 report = ", ".join(map(self.text, (code, *values)))
@@ -162,9 +167,34 @@ class Emitter:
             case tree.If() | tree.For() | tree.While():  # a Prefetch is of no use here
                 self.control(statement, singly)
 
-    def tile(self, tile: tree.Tile) -> str:
-        steps = [self.text(tile.stride), "1"][:: -1 if tile.transposed else 1]
-        return f"{tile.buffer.name} + {self.text(tile.index)}, {', '.join(steps)}"
+    def dot(self, dot: tree.Dot) -> None:
+        tiling, type = self.tilings[id(dot)], TYPES[dot.out.buffer.dtype]
+        sizes = tiling.rows, tiling.columns, tiling.depth, tiling.tall, tiling.wide
+        form = ", ".join(map(str, (type, *sizes, int(dot.a.transposed), int(dot.b.transposed))))
+        tiles = (
+            f"{t.buffer.name}, {self.text(t.index)}, {self.text(t.stride)}" for t in (dot.a, dot.b, dot.out)
+        )
+        rest = map(self.text, tree.expressions_in(dot)[-4:])
+        self.line(f"dot<{form}>(lane, ({type}*)stage, {', '.join([*tiles, *rest])});")
+
+    def subteam(self, loop: tree.For) -> int | None:
+        """Only a team larger than a warp splits, and only if the loop has no locals in its registers."""
+        if self.loop or (self.team or 0) <= WARP:
+            return None
+        in_registers = any(self.in_registers(buffer) for buffer, _ in tree.accesses(loop.body))
+        return None if in_registers else subteam(loop, self.routine.block)
+
+    def parallel_loop(self, loop: tree.For, threads: int) -> None:
+        """The team splits into teams of so many threads, which share out the iterations."""
+        self.order(loop)
+        after, whole, var = self.unordered, self.team, loop.var.value
+        self.unordered, self.team = set(), threads
+        start, step = f"{self.text(loop.start)} + lane / {threads}", whole // threads
+        self.line("#pragma unroll 1")
+        with self.braces(f"for ({var} = {start}; {var} < {self.text(loop.stop)}; {var} += {step})"):
+            self.line(f"const int team = {threads}, lane = threadIdx.x % team;")
+            self.block(loop.body)
+        self.unordered, self.team = after, whole
 
     def access(self, access: Access, singly: bool) -> None:
         name, type, home = (

@@ -11,7 +11,9 @@ from miniflow.backends import cache
 from miniflow.backends.cuda.device import Gpu
 from miniflow.core.errors import CompileError, DeviceError
 
-PRELUDE = Path(__file__).with_name("prelude.cuh").read_text("utf-8")
+PRELUDE = "".join(
+    Path(__file__).with_name(name).read_text("utf-8") for name in ("prelude.cuh", "product.cuh")
+)
 
 
 @dataclass(eq=False)

@@ -47,9 +47,10 @@ template <class S, int V> INLINE void store(S* to, i64 index, const Pack<S, V>& 
     }
 }
 
-// A team is one row of a block: `team` threads, a power of two. One larger than a warp has its block to itself.
+// A team is one row of a block: `team` threads, a power of two. One larger than a warp has its block to itself,
+// and may split into smaller teams for a parallel loop.
 INLINE unsigned team_mask(int team) {
-    return team >= 32 ? ~0u : ((1u << team) - 1) << (threadIdx.y * team & 31);
+    return team >= 32 ? ~0u : ((1u << team) - 1) << ((threadIdx.y * blockDim.x + threadIdx.x) & 31 & -team);
 }
 
 INLINE void barrier(int team) {
@@ -79,32 +80,6 @@ template <class T, T (*op)(T, T)> INLINE T combined(int team, T value) {
 }
 
 INLINE bool anyone(int team, bool truth) { return combined<int, most<int>>(team, truth); }
-
-// `out = a @ b`, or `out += a @ b`. Each matrix has a step from row to row, and one from column to column.
-// A thread keeps four rows of one column in registers, and neighbouring threads take neighbouring columns.
-template <class T> INLINE void dot(
-    int team, const T* a, i64 a_down, i64 a_across, const T* b, i64 b_down, i64 b_across,
-    T* out, i64 out_down, i64, i64 rows, i64 columns, i64 depth, bool adds
-) {
-    for (i64 tile = threadIdx.x; tile < (rows + 3) / 4 * columns; tile += team) {
-        const i64 top = tile / columns * 4, column = tile % columns;
-        const T *left[4], *right = b + column * b_across;
-        T totals[4] = {};
-#pragma unroll
-        for (int r = 0; r < 4; ++r) left[r] = a + least<i64>(top + r, rows - 1) * a_down;
-#pragma unroll 4
-        for (i64 k = 0; k < depth; ++k) {
-            const T y = right[k * b_down];
-#pragma unroll
-            for (int r = 0; r < 4; ++r) totals[r] += left[r][k * a_across] * y;
-        }
-#pragma unroll
-        for (int r = 0; r < 4; ++r) {
-            T* element = out + (top + r) * out_down + column;
-            if (top + r < rows) *element = adds ? *element + totals[r] : totals[r];
-        }
-    }
-}
 
 // The first failure of a run stays in the status, and later kernels then do nothing.
 INLINE void fail(i64* status, i64 code, i64 first, i64 second) {

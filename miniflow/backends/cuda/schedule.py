@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from miniflow.backends.cuda.blocks import around_products
 from miniflow.backends.cuda.sums import TeamSums
 from miniflow.backends.cuda.teams import WARP, packs, teams_of
 from miniflow.backends.cuda.usage import Home, homes_of, padded
@@ -12,7 +13,7 @@ from miniflow.compiler.graph import Graph
 from miniflow.compiler.nodes import Group, Launch, Task
 from miniflow.compiler.schedule import Item, Schedule, count_below
 from miniflow.compiler.scratch import Term, total
-from miniflow.core.dims import ONE, Dim, as_dim, product
+from miniflow.core.dims import ONE, Dim, product
 from miniflow.jit import tree
 from miniflow.jit.builder import Region
 from miniflow.jit.language import SeqSum
@@ -38,7 +39,7 @@ class TeamSchedule(Schedule):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         self.teams = teams_of(group)
-        self.chunks = self.teams.chunks
+        self.chunks, self.rows_at_once = self.teams.chunks, group.has_blocks
         self.sums = TeamSums(self.symbols, group, self.chunks)
 
     def scratch(self, size: Dim, dtype: str) -> Region:
@@ -79,7 +80,7 @@ class TeamSchedule(Schedule):
         return [self.task(TeamRoutine(*parts, size, self.teams.vector, homes, self.sums.slices, guards), ONE)]
 
     def share(self, count: Expr) -> list[Expr]:
-        step = cast(1, INT) if self.teams.step is as_dim(1) else self.symbols.size(self.teams.step)
+        step = self.symbols.width(self.teams.step)
         first = self.b.let(CHUNK * step)
         return [first, self.b.let(apply("min", first + step, count))]
 
@@ -126,14 +127,15 @@ def split_groups(graph: Graph) -> Graph:
 
 def parts_of(group: Group) -> list[Group]:
     parts: list[Group] = []
-    last: object = None
-    for phase in group.phases():
-        by_sequence = any(operand.role is SeqSum for launch in phase for operand in launch.operands)
-        kind = "summed" if by_sequence else phase[0].kind == "sequence"
-        if kind != last or kind == "summed":
-            parts.append(Group([]))
-        parts[-1].launches += phase
-        last = kind
+    for piece in around_products(group):
+        last: object = None
+        for phase in piece.phases():
+            by_sequence = any(operand.role is SeqSum for launch in phase for operand in launch.operands)
+            kind = "summed" if by_sequence else phase[0].kind == "sequence"
+            if kind != last or kind == "summed":
+                parts.append(Group([]))
+            parts[-1].launches += phase
+            last = kind
     for part in parts:
         elsewhere = {o.storage for other in parts if other is not part for o in other.operands}
         part.private = group.private - elsewhere

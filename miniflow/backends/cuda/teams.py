@@ -115,7 +115,7 @@ def _team_of(group: Group) -> tuple[Dim, int]:
     if not launches:
         return as_dim(MAX_TEAM), vector
     if any(launch.body.effects.multiplies for launch in launches):
-        return as_dim(MAX_TEAM if group.has_blocks else BLOCK), 1
+        return as_dim(MAX_TEAM), 1
     widths = [
         w for launch in launches for w in launch.shape[-1:] or [o.tensor.width for o in launch.operands]
     ]

@@ -7,12 +7,14 @@ from typing import Literal
 
 import numpy as np
 
-from miniflow.backends.cuda.teams import teams_in_block
+from miniflow.backends.cuda.product import stage_bytes, tilings
+from miniflow.backends.cuda.teams import WARP, teams_in_block
 from miniflow.jit import tree
 from miniflow.jit.tree import Buffer, Expr, walk
 
 MAX_REGISTERS = 32  # elements of one local that a thread holds
 MAX_SHARED = 40_000  # bytes for a block; below the 48 KiB that every GPU gives without being asked
+SPARE_SHARED = 8_000  # more bytes, which only the stage of products may take
 
 # In registers, with a "copy" in every lane or "spread" over the lanes; or in the block's "shared" memory.
 Home = Literal["copy", "spread", "shared"]
@@ -35,6 +37,20 @@ def assigned(block: tree.Block) -> dict[str, Expr]:
 
 def can_fail(block: tree.Block) -> bool:
     return any(isinstance(statement, tree.Require) for statement in walk(block))
+
+
+def subteam(loop: tree.For, routine: tree.Block) -> int | None:
+    """How many threads take each iteration of a parallel loop. None if it needs the whole team."""
+    inside = [*walk(loop.body)]
+    if not loop.parallel or any(isinstance(statement, tree.Dot | tree.Require) for statement in inside):
+        return None
+    own, ids = assigned(loop.body), set(map(id, inside))
+    reduced = [s.var.value for s in inside if isinstance(s, tree.Reduce)]
+    outer = {s.var.value for s in walk(routine) if isinstance(s, tree.Assign) and id(s) not in ids}
+    if not outer.isdisjoint([*own, *reduced]):  # a variable passes from one iteration to the next
+        return None
+    counts = [(s.stop - s.start).constant or WARP for s in inside if isinstance(s, tree.Lanes)]
+    return min(1 << (max(counts, default=1) - 1).bit_length(), WARP)
 
 
 def padded(local: Buffer) -> int:
@@ -77,7 +93,7 @@ def homes_of(block: tree.Block, locals: list[Buffer], team: int) -> dict[Buffer,
                 if within and id(access) in at and at[id(access)].constant == 0:
                     own_column.add(id(access))
     homes: dict[Buffer, Home | None] = {}
-    shared, every = 0, list(accesses(block))
+    shared, every = max(stage_bytes(tilings(block, team)) - SPARE_SHARED, 0), list(accesses(block))
     multiplied = {buffer for buffer, _ in tree.accesses([s for s in walk(block) if isinstance(s, tree.Dot)])}
     for local in locals:
         uses, size = [access for access in every if access.buffer == local], local.size or 0
