@@ -36,9 +36,11 @@ def sum_outer_products(x: In, y: In, total: Sum) -> None:
     dot(x.T, y, total)
 
 
-def _is_small(matrix: jit.Tensor) -> bool:
-    sizes = [dim.size or MAX_FUSED + 1 for dim in matrix.dims]
-    return len(sizes) == 2 and max(sizes) <= MAX_LOCAL and sizes[0] * sizes[1] <= MAX_FUSED
+def _is_small(ctx: jit.Context, matrix: jit.Tensor) -> bool:
+    """On a GPU, a larger one pays in a loop, since the loop can then be a single kernel."""
+    most = MAX_OWN if ctx.in_loop and not ctx.on_host else MAX_FUSED
+    sizes = [dim.size or most + 1 for dim in matrix.dims]
+    return len(sizes) == 2 and max(sizes) <= MAX_LOCAL and sizes[0] * sizes[1] <= most
 
 
 def _cost(matrix: jit.Tensor) -> int:
@@ -88,12 +90,12 @@ def _multiply(
         multiply(x, y.reshape(1, y.size), out=out)
     elif plain and trans_x and not trans_y and ONE in (x.width, y.width):
         multiply(x, y, out=out.reshape(1, out.size))
-    elif plain and not trans_x and _is_small(y):
+    elif plain and not trans_x and _is_small(ctx, y):
         panels, is_packed = panels_for(ctx, x, x.rows, y, trans_y, fused=True) if ctx.on_host else (None, 0)
         multiply_rows(x, y, panels, out, trans_y, is_packed, cost=_cost(y))
-    elif plain and trans_x and not trans_y and _is_small(out) and (ctx.on_host or ctx.in_loop):
+    elif plain and trans_x and not trans_y and _is_small(ctx, out) and (ctx.on_host or ctx.in_loop):
         _sum_outer_products(ctx, x, y, out)
-    elif not ctx.on_host and least * middle > MAX_OWN:
+    elif not (ctx.on_host or ctx.in_loop) and least * middle > MAX_OWN:
         _by_library(ctx, x, y, out, trans_x, trans_y)
     else:
         (x, x_stacked), (y, y_stacked) = _stacked(ctx, x, out), _stacked(ctx, y, out)
