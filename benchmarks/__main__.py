@@ -30,6 +30,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--checkout", metavar="FOLDER", type=Path, help="another miniflow, for first_step")
     parser.add_argument("--json", metavar="FILE", type=Path, help="save every measurement")
     parser.add_argument("--margin", type=float, default=1.5, help="how far behind a finalist may be (1.5)")
+    parser.add_argument("--jobs", type=int, default=1, help="forms that compile side by side (1)")
     saved = parser.add_mutually_exclusive_group()
     saved.add_argument("--peers", metavar="FILE", type=read, help="take the peers' figures from a saved run")
     saved.add_argument(
@@ -42,6 +43,8 @@ def parse() -> argparse.Namespace:
     args = parser.parse_args()
     if unknown := set(args.suites) - set(SUITES):
         parser.error(f"no suite named {', '.join(unknown)}; there are: {', '.join(SUITES)}")
+    if args.jobs < 1:
+        parser.error("--jobs must be at least 1")
     for run in filter(None, [args.peers, args.finalists, *(args.show or ())]):
         if run["setting"]["device"] != args.device:
             parser.error(f"a saved run was measured with --device {run['setting']['device']}")
@@ -74,42 +77,49 @@ def beaten(
                     yield r["case"], r["side"], r["form"], r["malloc"]
 
 
-def measure(
-    suite: str, cases: list[Case], side: Side, skipped: set[Any], options: Options
-) -> list[worker.Record]:
+def jobs_of(
+    suite: str, cases: list[Case], side: Side, skipped: set[Any], args: argparse.Namespace
+) -> list[worker.Job]:
     """A peer on the CPU runs under each malloc setting. miniflow runs once, as users get it."""
     if side.library != "miniflow" and not importlib.util.find_spec(side.library):
         print(f"{side.name} is left out: {side.library} is not installed.", file=sys.stderr)
         return []
     processes: dict[Any, list[worker.Entry]] = {}
-    for malloc in worker.MALLOC if side.library != "miniflow" and options.device == "cpu" else ["default"]:
+    for malloc in worker.MALLOC if side.library != "miniflow" and args.device == "cpu" else ["default"]:
         for case in cases:
             for form in case.forms.get(side, ()):
                 if (case.name, side.name, form, malloc) not in skipped:
-                    entry = case.name, form
-                    processes.setdefault((malloc, case.measure.isolated and entry), []).append(entry)
-    records = (
-        record
-        for (malloc, _), entries in processes.items()
-        for record in worker.spawn(suite, side, malloc, entries, options)
-    )
-    total = sum(map(len, processes.values()))
-    return list(tqdm(records, f"{suite}: {side.name}", total, leave=False, disable=None))
+                    entry, isolated = (case.name, form), case.measure.isolated or args.jobs > 1
+                    processes.setdefault((malloc, isolated and entry), []).append(entry)
+    return [worker.Job(suite, side, malloc, entries) for (malloc, _), entries in processes.items()]
 
 
-def race(suite: str, cases: list[Case], args: argparse.Namespace, options: Options) -> list[worker.Record]:
-    skipped, records = set(beaten(cases, records_of(args.finalists, suite, cases), args.margin)), []
+def race(
+    suite: str, cases: list[Case], args: argparse.Namespace, options: Options
+) -> Iterator[worker.Record]:
+    skipped, jobs = set(beaten(cases, records_of(args.finalists, suite, cases), args.margin)), []
     for side in report.sides_of(cases):
         if args.peers and side.library != "miniflow":
-            records += [r for r in records_of(args.peers, suite, cases) if r["side"] == side.name]
+            yield from (r for r in records_of(args.peers, suite, cases) if r["side"] == side.name)
         elif not args.side or side.name in args.side:
-            records += measure(suite, cases, side, skipped, options)
-    counted = [record for record in records if record["side"] == MINIFLOW.name and "flops" in record]
-    if counted and options.device == "cpu":
+            jobs += jobs_of(suite, cases, side, skipped, args)
+    batches = (jobs[first : first + args.jobs] for first in range(0, len(jobs), args.jobs))
+    records = (record for batch in batches for record in worker.spawn(batch, options))
+    yield from tqdm(records, suite, sum(len(job.entries) for job in jobs), leave=False, disable=None)
+
+
+def add_peak(records: list[worker.Record]) -> None:
+    if counted := [record for record in records if record["side"] == MINIFLOW.name and "flops" in record]:
         peak = worker.fma_peak()
         for record in counted:
             record["peak"] = peak
-    return records
+
+
+def save(run: dict[str, Any], path: Path | None) -> None:
+    """In one step, so that a run that is killed leaves all that it had measured."""
+    if path:
+        (draft := path.with_name(f"{path.name}.part")).write_text(json.dumps(run))
+        draft.replace(path)
 
 
 def setting(device: str) -> dict[str, object]:
@@ -131,15 +141,18 @@ def main() -> int:
     for suite in args.suites or SUITES:
         description, cases = load(suite, options)
         if not args.show:
-            this_run["records"] += race(suite, cases, args, options)
+            for record in race(suite, cases, args, options):
+                this_run["records"].append(record)
+                save(this_run, args.json)
+            if args.device == "cpu":
+                add_peak(records_of(this_run, suite, cases))
+            save(this_run, args.json)
         found = [records for run in runs if (records := records_of(run, suite, cases))]
         if found:
             print(f"\n## {suite}\n\n{description.strip()}\n\n{report.table(cases, found)}", flush=True)
         for fault in (fault for records in found for fault in report.faults(records)):
             print(f"\n**Fault.** {fault}")
             status = 1
-        if args.json and not args.show:
-            args.json.write_text(json.dumps(this_run))
     return status
 
 

@@ -139,7 +139,7 @@ def _copy(function: Function, wrt: Sequence[str], inputs: Inputs, device: str) -
     traffic = sum(
         rows(inputs[name]).nbytes for name in [*_fed(function, wrt), *wrt, *["cotangent"] * bool(wrt)]
     )
-    source, target = cupy.zeros((2, traffic // 2), cupy.uint8)
+    source, target = (cupy.zeros(traffic // 2, cupy.uint8) for _ in range(2))  # each of them aligned
 
     def step() -> Sequence[Any]:
         target.data.copy_from_device_async(source.data, source.nbytes)

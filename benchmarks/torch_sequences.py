@@ -88,11 +88,26 @@ def leading(x: Tensor, count: int) -> Tensor:
     return x[:count] if count < len(x) else x
 
 
-# An LSTM takes PyTorch's four weights for each direction. It gives every state, or each sequence's last.
+# An LSTM takes two matrices and a bias for each direction. It gives every state, or each sequence's last.
+
+
+@cache
+def flat_weights(*weights: Tensor) -> list[Tensor]:
+    """Moves them into the one buffer that cuDNN reads without copying, beside a second bias of zeros."""
+    inputs, width = (matrix.shape[1] for matrix in weights[:2])
+    module = torch.nn.LSTM(inputs, width, bidirectional=len(weights) > 3, device=weights[0].device)
+    module.flatten_parameters()
+    given, flat = iter(weights), []
+    for *places, second_bias in module.all_weights:
+        for place, weight in zip(places, given, strict=False):
+            weight.data = place.data.copy_(weight.data)
+            flat.append(weight)
+        flat.append(second_bias.data.zero_())
+    return flat
 
 
 def packed_lstm(x: Tensor, layout: Layout, directions: Sequence[Sequence[Tensor]], only_ends: bool) -> Tensor:
-    steps, weights = layout.steps, [weight for direction in directions for weight in direction]
+    steps, weights = layout.steps, flat_weights(*(weight for direction in directions for weight in direction))
     zeros = x.new_zeros(len(directions), steps.alive[0], weights[1].shape[1])
     data = x.index_select(0, steps.order)
     states, ends, _ = torch.lstm(
@@ -110,8 +125,8 @@ def padded_lstm(
 ) -> Tensor:
     """oneDNN's or cuDNN's fused kernel. Each direction is padded at its own end, so the results are exact."""
     results = []
-    for reverse, weights in enumerate(directions):
-        buckets, states = layout.buckets(ratio, True, bool(reverse)), []
+    for reverse, direction in enumerate(directions):
+        buckets, weights, states = layout.buckets(ratio, True, bool(reverse)), flat_weights(*direction), []
         for part in buckets.pad(x):
             zeros = x.new_zeros(1, part.shape[1], weights[1].shape[1])
             states.append(torch.lstm(part, (zeros, zeros), weights, True, 1, 0, True, False, False)[0])

@@ -1,28 +1,32 @@
 """Five ranking ops in float32, forward plus backward, fetching the output and the gradients.
 
 Small is 48 rows; medium and large are 2 MB and 60 MB of input. Rows are 128 wide where they have a width.
+A GPU also gets a huge input of 240 MB, since much of the large one fits its cache.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from benchmarks.case import CUDNN, Case, Options
-from benchmarks.data import cut, normals, position_encoding
+from benchmarks.data import Ragged, cut, long_tailed, normals, position_encoding
 from benchmarks.op_case import Inputs, op_case
 from benchmarks.segments import jax_softmax, reduce_softmax, scatter_softmax
 
 WIDTH = 128
 ALPHA = WIDTH**0.5
-SIZES = {"small": 0, "medium": 2_000_000, "large": 60_000_000}  # bytes
+SIZES = {"small": 0, "medium": 2_000_000, "large": 60_000_000, "huge": 240_000_000}  # bytes
 
 
 def cases(options: Options) -> Iterator[Case]:
     for op in cos_sim, cos_sim_one_row, mv, sequence_softmax, ragged_positions, dense_positions, rank_loss:
         for size in SIZES:
-            yield op(size, options.device)
+            if size != "huge" or options.device != "cpu":
+                yield op(size, options.device)
+    if options.device != "cpu":
+        yield softmax_case("4,096 sequences", partial(many_sequences, 4096), options.device)
 
 
 def count_rows(size: str, floats_per_row: int) -> int:
@@ -34,6 +38,13 @@ def sequences(size: str, *width: int) -> dict[str, Any]:
     inputs = normals(x=shape, cotangent=shape)
     x = cut(np.random.default_rng(1), inputs["x"], mean=8 if size == "small" else 50)
     return inputs | {"x": x, "segments": x.segments, "lengths": x.lengths}
+
+
+def many_sequences(count: int) -> dict[str, Any]:
+    lengths = long_tailed(np.random.default_rng(1), count, 50)
+    inputs = normals(x=(lengths.sum(),), cotangent=(lengths.sum(),))
+    x = Ragged(inputs["x"], lengths)
+    return inputs | {"x": x, "segments": x.segments, "lengths": lengths}
 
 
 def torch_cosine(torch: Any, x: Any, y: Any) -> Any:
@@ -84,16 +95,21 @@ def mv(size: str, device: str) -> Case:
 
 
 def sequence_softmax(size: str, device: str) -> Case:
+    """With a call for each sequence, cuDNN would take seconds for one step on the larger sizes."""
+    return softmax_case(size, partial(sequences, size), device, cudnn=SIZES[size] < SIZES["large"])
+
+
+def softmax_case(size: str, inputs: Callable[[], Inputs], device: str, cudnn: bool = True) -> Case:
     return op_case(
         f"sequence_softmax, {size}",
-        partial(sequences, size),
+        inputs,
         device,
         wrt=["x"],
         miniflow=lambda L, x: L.sequence_softmax(x),
         torch={"scatter": scatter_softmax, "segment_reduce": reduce_softmax},
         compiled={"scatter": scatter_softmax},
         jax={"segments": jax_softmax},
-        variants={CUDNN: {"library": "cudnn"}} if device != "cpu" else None,
+        variants={CUDNN: {"library": "cudnn"}} if cudnn and device != "cpu" else None,
     )
 
 

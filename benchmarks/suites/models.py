@@ -27,8 +27,8 @@ JAX_PADDINGS = {"buckets of 2x": 2, "buckets of 4x": 4}
 def cases(options: Options) -> Iterator[Case]:
     for name, model, sizes in [
         ("tagger step", tagger(), (8, 32, 128)),
-        ("Transformer step, width 128", transformer(128), (8, 128)),
-        ("Transformer step, width 256", transformer(256), (32,)),
+        ("Transformer step, width 128", transformer(128, options.device), (8, 128)),
+        ("Transformer step, width 256", transformer(256, options.device), (32,)),
         ("lstm", lstm(), (8, 128)),
         ("gru", gru(), (8, 128)),
         ("linear_chain_crf", crf(), (8, 128)),
@@ -80,7 +80,7 @@ def miniflow_lstm(L: Any, p: Any, name: str, x: Any) -> Any:
 def torch_lstm(
     ratio: float | None, T: Any, p: Any, names: Sequence[str], x: Any, layout: Any, only_ends: bool = False
 ) -> Any:
-    weights = [[p[f"{n}.x"], p[f"{n}.h"], p[f"{n}.b"], x.new_zeros(len(p[f"{n}.b"]))] for n in names]
+    weights = [[p[f"{name}.{role}"] for role in "xhb"] for name in names]
     return (partial(T.padded_lstm, ratio) if ratio else T.packed_lstm)(x, layout, weights, only_ends)
 
 
@@ -218,7 +218,7 @@ def tagger() -> Model:
     return Model(shapes | dense("out", 256, TAGS), batch, miniflow, forms, {"scan": scan}, mode="train")
 
 
-def transformer(width: int) -> Model:
+def transformer(width: int, device: str) -> Model:
     shapes: Shapes = {"table": (WORDS, width), **dense("out", width, TAGS)}
     for layer in "encoder.0", "encoder.1":
         for name in "q", "k", "v", "out":
@@ -273,6 +273,8 @@ def transformer(width: int) -> Model:
         return jax_cross_entropy(J.jax, jax_linear(p, "out", x), tags).mean()
 
     jitted = {label: partial(in_jax, ratio) for label, ratio in JAX_PADDINGS.items()}
-    eager = {label: partial(peer, form, False) for label, form in ATTENTIONS.items() if label != "nested"}
-    compiled = {label: partial(peer, ATTENTIONS[label], True) for label in ("buckets of 2x", "each sequence")}
+    on_gpu = device != "cpu"  # where the forms with the fewest launches do best
+    eager = {label: partial(peer, f, False) for label, f in ATTENTIONS.items() if on_gpu or label != "nested"}
+    labels = "buckets of 2x", *(("padded", "nested") if on_gpu else ("each sequence",))
+    compiled = {label: partial(peer, ATTENTIONS[label], True) for label in labels}
     return Model(shapes, partial(sentences, 32), miniflow, eager, jitted, compiled, "train")
