@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+FUZZ ?= 50
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=logical --dist=worksteal
 
-.PHONY: demo test test-full lint benchmark
+.PHONY: demo test test-full fuzz lint benchmark
 
 demo: $(VENV)/with-nothing
 	@$(BIN)/miniflow demo
@@ -13,6 +14,9 @@ test: $(VENV)/with-test
 
 test-full: $(VENV)/with-test
 	@MINIFLOW_TEST_FULL=1 $(PYTEST)
+
+fuzz: $(VENV)/with-test
+	@MINIFLOW_TEST_FUZZ=$(FUZZ) $(PYTEST) -m generated --timeout=0 -o faulthandler_timeout=0
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

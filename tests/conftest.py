@@ -1,9 +1,12 @@
 import functools
 import importlib.util
+import os
 import shutil
 import sys
+from collections import Counter, defaultdict
 
 import pytest
+from fuzzing import outcomes
 
 DEVICES = [
     "cpu",
@@ -17,6 +20,28 @@ def pytest_runtest_setup(item):
         for name in marker.args:
             if not (importlib.util.find_spec(name) or shutil.which(name)):
                 pytest.skip(f"needs {name}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_makereport(item, call):
+    if call.when == "call" and item.get_closest_marker("generated") and not call.excinfo:
+        item.user_properties.append(("cases", dict(outcomes) or {"checked": 1}))
+    outcomes.clear()
+
+
+def pytest_terminal_summary(terminalreporter):
+    """With MINIFLOW_TEST_FUZZ, list how many generated cases each test passed."""
+    counts = defaultdict(Counter)
+    for report in terminalreporter.stats.get("passed", []):
+        if cases := dict(report.user_properties).get("cases"):
+            counts[report.nodeid.partition("[")[0]].update(cases)
+    if counts and "MINIFLOW_TEST_FUZZ" in os.environ:
+        terminalreporter.section(
+            f"{sum(cases.total() for cases in counts.values()):,} generated cases passed"
+        )
+        for test, cases in sorted(counts.items()):
+            parts = ", ".join(f"{count:,} {outcome}" for outcome, count in cases.most_common())
+            terminalreporter.line(f"{cases.total():>8,} {test}: {parts}")
 
 
 @functools.cache

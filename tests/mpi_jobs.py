@@ -11,6 +11,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from fuzzing import FUZZ
 
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
 needs_mpi = pytest.mark.skipif(
@@ -26,7 +27,7 @@ def launch(ranks, job, *arguments):
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes) as process:
         try:
-            output = process.communicate(timeout=240 * int(os.environ.get("MINIFLOW_TEST_FUZZ", "1")))[0]
+            output = process.communicate(timeout=240 * FUZZ)[0]
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGTERM)
             pytest.fail("the job hung")

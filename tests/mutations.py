@@ -1,10 +1,9 @@
 """Nearly valid calls of an op: its samples, changed at random. Each change takes (op, case, random)."""
 
-import os
 from dataclasses import replace
 
 import numpy as np
-from hypothesis import HealthCheck, Phase, settings
+from fuzzing import pick
 
 import miniflow as mf
 from miniflow.core.dtypes import DTYPES
@@ -15,21 +14,6 @@ SIZES = [0, 0, 1, 1, 1, *range(2, 16), 17]
 INTEGERS = [-3, -2, -1, -1, 0, 0, 1, 1, 2, 3, 5, 2**40, 2**63 - 1, -(2**63)]
 REALS = [0.0, -1.0, 0.25, 1.0, 3.0, np.inf, -np.inf, np.nan]
 WORDS = ["", "sum", "average", "sqrt", "max", "first", "last", "tanh", "sigmoid", "identity", *DTYPES]
-
-
-def seeded(count):
-    """Hypothesis settings for `count` repeatable cases, times MINIFLOW_TEST_FUZZ."""
-    return settings(
-        max_examples=count * int(os.environ.get("MINIFLOW_TEST_FUZZ", "1")),
-        derandomize=True,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-
-
-def pick(random, options):
-    return options[random.integers(len(options))]
 
 
 def cut(random, total, count):

@@ -1,23 +1,21 @@
-"""Generated graphs train as they do in NumPy. `MINIFLOW_TEST_FUZZ` multiplies their number.
+"""Generated graphs train as they do in NumPy.
 
 Each op is added to a program together with a NumPy function, which returns the op's value and a function
 from the gradient of that value to the gradients of its inputs.
 """
 
 import math
-import os
 import random
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-import pytest
+from fuzzing import reloaded, seeds
 from numpy.testing import assert_allclose
 
 import miniflow as mf
 from miniflow import layers as L
 
-SCALE = int(os.environ.get("MINIFLOW_TEST_FUZZ", 1))
 VOCABULARY, RATE, EPSILON = 23, 0.05, 0.1
 
 
@@ -48,6 +46,17 @@ def softmax(x, axis):
     return weights / weights.sum(axis, keepdims=True)
 
 
+def sigmoid(x):
+    return (1 + np.tanh(x / 2)) / 2
+
+
+ACTIVATIONS = {  # all are bounded, so that they can follow a large sum
+    "tanh": (np.tanh, lambda x: 1 - np.tanh(x) ** 2),
+    "sigmoid": (sigmoid, lambda x: sigmoid(x) * sigmoid(-x)),
+    "erf": (np.vectorize(math.erf, [float]), lambda x: 2 / math.sqrt(math.pi) * np.exp(-x * x)),
+}
+
+
 class Graph:
     def __init__(self, seed):
         self.rng, self.arrays = random.Random(seed), np.random.default_rng(seed)
@@ -59,15 +68,9 @@ class Graph:
             self.words = mf.data("ids", [-1], "int64", self.levels)
             self.table = self.weights(VOCABULARY, self.width())
             self.lookup(self.x)
-            moves = [
-                self.lookup,
-                self.activate,
-                self.gram,
-                self.concat,
-                self.slice,
-                self.convolve,
-                self.reverse,
-            ]
+            moves = [self.lookup, self.activate, self.gram, self.concat, self.slice, self.convolve]
+            moves += [self.reverse, self.choose, self.stack, self.rescale, self.accumulate, self.shift]
+            moves += [self.stacked_product, self.filter, self.sort, self.take, self.max_sim]
             moves += 2 * [self.project, self.combine, self.heads, self.pool, self.expand, self.normalize]
             for _ in range(self.rng.randint(4, 8)):
                 self.rng.choice(moves)(self.pick())
@@ -131,10 +134,9 @@ class Graph:
 
     def activate(self, a):
         def function(x):
-            y = np.tanh(x) if name == "tanh" else (1 + np.tanh(x / 2)) / 2
-            return y, lambda g: [g * (1 - y * y if name == "tanh" else y * (1 - y))]
+            return value(x), lambda g: [g * slope(x)]
 
-        name = self.rng.choice(["tanh", "sigmoid"])
+        name, (value, slope) = self.rng.choice([*ACTIVATIONS.items()])
         return self.add(getattr(L, name)(a.var), function, a)
 
     def matmul(self, a, b, trans_x=False, trans_y=False):
@@ -230,13 +232,150 @@ class Graph:
         start, stop = sorted(self.rng.sample(range(a.row[0] + 1), 2))
         return self.add(L.slice(a.var, [1], [start], [stop]), function, a)
 
-    def reverse(self, a):
-        def function(x):
-            order = np.concatenate([np.arange(len(x))[span][::-1] for span in self.spans(a)])
-            return x[order], lambda g: [g[order]]
+    def moved(self, var, move, a):
+        """For an op that only picks elements, or 0: moving their numbers shows where the gradient goes."""
 
+        def function(x):
+            places = move(np.arange(1, x.size + 1).reshape(x.shape))
+            return move(x), lambda g: [scattered(g, places, x.size + 1)[1:].reshape(x.shape)]
+
+        return self.add(var, function, a)
+
+    def by_sequence(self, a, function):
+        return lambda x: np.concatenate([function(x[span]) for span in self.spans(a)])
+
+    def reverse(self, a):
         a = self.ragged(a)
-        return self.add(L.sequence_reverse(a.var), function, a)
+        return self.moved(L.sequence_reverse(a.var), self.by_sequence(a, lambda rows: rows[::-1]), a)
+
+    def shift(self, a):
+        def move(rows):
+            return np.pad(rows, [(3, 3), (0, 0)])[3 - by : 3 - by + len(rows)]
+
+        a, by = self.ragged(a), self.rng.randint(-3, 3)
+        return self.moved(L.sequence_shift(a.var, by), self.by_sequence(a, move), a)
+
+    def sort(self, _):
+        """The words of each sentence in the order of their ids."""
+        a = self.pick(0)
+        var = L.sequence_gather(a.var, L.sequence_argsort(self.words))
+        return self.moved(var, lambda x: x[np.lexsort([self.ids, self.owners(0)])], a)
+
+    def take(self, a):
+        """Columns by a stride or by a list, or one that each word's id chooses."""
+        (width,) = a.row
+        if a.level == 0 and self.rng.random() < 0.4:
+            var = L.take_along_axis(a.var, self.words[:, None] % width, 1)
+            return self.moved(var, lambda x: np.take_along_axis(x, self.ids[:, None] % width, 1), a)
+        strided = slice(self.rng.randrange(width), None, self.rng.choice([-3, -1, 2]))
+        index = self.rng.choice([strided, self.rng.choices(range(width), k=self.rng.randint(1, 20))])
+        return self.moved(a.var[:, index], lambda x: x[:, index], a)
+
+    def stack(self, a):
+        def function(*xs):
+            return np.stack(xs, axis), lambda g: [*np.moveaxis(g, axis, 0)]
+
+        parts, axis = (
+            [a, *(self.like(a, *a.row) for _ in range(self.rng.randint(1, 2)))],
+            self.rng.choice([1, 2]),
+        )
+        a = self.add(L.stack([part.var for part in parts], axis), function, *parts)
+        if self.rng.random() < 0.5:
+            a = self.moved(L.transpose(a.var, [0, 2, 1]), lambda x: x.mT, a)
+        return self.reshape(a, math.prod(a.row))
+
+    def stacked_product(self, a):
+        """A small matrix for each row, times another or times one for all."""
+
+        def function(x, y):
+            return x @ y, lambda g: [g @ y.mT, summed_to(x.mT @ g, y.shape)]
+
+        rows, depth, columns = (self.rng.choice([1, 2, 3, 5, 17]) for _ in range(3))
+        x = self.like(a, rows, depth)
+        y = self.like(a, depth, columns) if self.rng.random() < 0.5 else self.weights(depth, columns)
+        return self.activate(self.reshape(self.add(x.var @ y.var, function, x, y), rows * columns))
+
+    def choose(self, _):
+        """By the signs of a feed, which no rounding changes. Its zeros then go into a product."""
+
+        def function(x, y, feed):
+            return np.where(feed > 0, x, y), lambda g: [
+                g * (feed > 0),
+                summed_to(g * (feed <= 0), y.shape),
+                0,
+            ]
+
+        a = self.like(self.x, *self.x.row)
+        if self.rng.random() < 0.5:
+            b = self.like(a, *self.rng.choice([a.row, (1,)]))
+            return self.add(L.where(self.x.var > 0, a.var, b.var), function, a, b, self.x)
+        var = a.var * (self.x.var > 1)
+        return self.project(
+            self.add(var, lambda x, by: (x * (by > 1), lambda g: [g * (by > 1), 0]), a, self.x)
+        )
+
+    def rescale(self, a):
+        """`log_softmax`, `logsumexp` or `l2_normalize` of each row."""
+
+        def function(x):
+            weights, total = softmax(x, 1), np.logaddexp.reduce(x, 1, keepdims=True)
+            if kind == "log_softmax":
+                return x - total, lambda g: [g - weights * g.sum(1, keepdims=True)]
+            if kind == "logsumexp":
+                return total, lambda g: [g * weights]
+            y = (x + 3) / (norm := np.linalg.norm(x + 3, axis=1, keepdims=True))
+            return y, lambda g: [(g - y * (g * y).sum(1, keepdims=True)) / norm]
+
+        kind = self.rng.choice(["log_softmax", "logsumexp", "l2_normalize"])
+        if kind == "l2_normalize":  # of rows that are far from zero
+            a = self.activate(a)
+            return self.add(L.l2_normalize(a.var + 3), function, a)
+        var = L.log_softmax(a.var) if kind == "log_softmax" else L.logsumexp(a.var, 1, True)
+        return self.add(var, function, a)
+
+    def accumulate(self, a):
+        """Running sums along each row, or along each sequence."""
+        if self.rng.random() < 0.4:
+            var = L.cumsum(a.var, 1)
+            forward, backward = lambda x: x.cumsum(1), lambda g: g[:, ::-1].cumsum(1)[:, ::-1]
+        else:
+            a, reverse = self.ragged(a), self.rng.random() < 0.5
+            var, both = (
+                L.sequence_cumsum(a.var, reverse),
+                [lambda x: x.cumsum(0), lambda x: x[::-1].cumsum(0)[::-1]],
+            )
+            forward, backward = (self.by_sequence(a, sums) for sums in both[:: -1 if reverse else 1])
+        return self.activate(self.add(var / 16, lambda x: (forward(x) / 16, lambda g: [backward(g) / 16]), a))
+
+    def filter(self, _):
+        """The mean of each sentence's odd words: a size that comes from the data."""
+
+        def function(x):
+            owners, odd = self.owners(0), self.ids % 2
+            shares = (odd / np.bincount(owners, odd).clip(min=1)[owners])[:, None]
+            pooled = scattered(x * shares, owners, (len(self.lengths[0]), *a.row))
+            return pooled, lambda g: [g[owners] * shares]
+
+        a = self.pick(0)
+        var = L.sequence_pool(L.sequence_filter(a.var, self.words % 2 == 1), "mean")
+        return self.add(var, function, a, level=1)
+
+    def max_sim(self, _):
+        """Each word's best product with a row of the feed, in float64 to keep clear of ties."""
+
+        def function(x, y):
+            best = [span.start + (x[span] @ y[span].T).argmax(1) for span in self.spans(a) if len(x[span])]
+            best = np.concatenate([np.zeros(0, int), *best])
+            return (x * y[best]).sum(1, keepdims=True), lambda g: [
+                g * y[best],
+                scattered(g * x, best, y.shape),
+            ]
+
+        a = self.like(self.x, *self.x.row)
+        if self.dtype == "float64":
+            self.activate(
+                self.add(L.sequence_pool(L.sequence_matmul(a.var, self.x.var), "max"), function, a, self.x)
+            )
 
     def convolve(self, a):
         def function(x, w):
@@ -331,6 +470,7 @@ def check_graph(seed, device):
         fetches += mf.gradients([graph.loss.var], [node.var for node in sources]) if sources else []
         options = {"clip_norm": clip, "weight_decay": decay} | ({"epsilon": EPSILON} if adam else {})
         (mf.optimizer.Adam if adam else mf.optimizer.SGD)(RATE, **options).minimize(graph.loss.var)
+    program, fetches = graph.program, [var.name for var in fetches]
     executor, moments = mf.Executor(device), dict.fromkeys(parameters, (0, 0))
 
     def compare(got, expected, what):
@@ -340,10 +480,10 @@ def check_graph(seed, device):
     for step in (1, 2, 3):
         values, grads = graph.in_numpy(feed := graph.next_batch())
         expected = [*map(values.get, shown), *map(grads.get, sources)]
-        for var, got, value in zip(
-            fetches, executor.run(graph.program, feed, fetches), expected, strict=True
-        ):
-            compare(got, value, f"{var.name} in step {step}")
+        if step == 3 and seed % 2:  # training goes on from a file
+            program, executor.scope = reloaded(program, executor.scope, by_pickle=seed % 3 == 0)
+        for name, got, value in zip(fetches, executor.run(program, feed, fetches), expected, strict=True):
+            compare(got, value, f"{name} in step {step}")
         norm = math.sqrt(sum((grads[node] ** 2).sum() for node in parameters))
         for node in parameters:
             change = grads[node] * (clip / max(norm, clip) if clip else 1) + decay * values[node]
@@ -358,11 +498,11 @@ def check_graph(seed, device):
                 executor.scope[node.var.name] = values[node].astype(graph.dtype)
 
 
-@pytest.mark.parametrize("seed", range(3 * SCALE))
+@seeds(3)
 def test_on_the_cpu(seed):
     check_graph(seed, "cpu")
 
 
-@pytest.mark.parametrize("seed", range(SCALE))
+@seeds(1)
 def test_on_cuda(seed, cuda):
     check_graph(10**6 + seed, cuda)

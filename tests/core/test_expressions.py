@@ -1,22 +1,18 @@
-"""Random expressions of operators, indexing and methods: the same text gives NumPy's answer, or is refused.
+"""Random expressions of operators, indexing and methods: each gives NumPy's answer, or is refused."""
 
-MINIFLOW_TEST_FUZZ multiplies their number.
-"""
-
-import os
 import random
 import re
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from fuzzing import FUZZ, seeds, tally
 from numpy.testing import assert_allclose
 
 import miniflow as mf
 
 pytestmark = pytest.mark.filterwarnings("ignore:Mean of empty slice")
 
-FUZZ = int(os.environ.get("MINIFLOW_TEST_FUZZ", "1"))
 RNG = np.random.default_rng(0)
 VARIABLES = {
     "x": RNG.normal(size=(3, 4)),
@@ -164,6 +160,7 @@ def run(program, fetches, **more):
     return [result.data for result in results]
 
 
+@pytest.mark.generated
 def test_shapes_and_dtypes_are_numpys_and_what_it_refuses_is_refused():
     refused, count = 0, 250 * FUZZ
     for seed in range(count):
@@ -179,6 +176,8 @@ def test_shapes_and_dtypes_are_numpys_and_what_it_refuses_is_refused():
             pytest.fail(f"{expression} is answered")
         assert isinstance(caught.value, ValueError) and "out of bounds" not in str(caught.value)
     assert count / 10 < refused < count / 2
+    tally("answered", count - refused)
+    tally("refused", refused)
 
 
 def check_slope(expression, gradients, weights, tolerance):
@@ -196,7 +195,7 @@ def check_slope(expression, gradients, weights, tolerance):
         assert abs(terms.sum() - slopes.mean()) <= slack, f"the gradient of {expression}"
 
 
-@pytest.mark.parametrize("seed", range(12 * FUZZ))
+@seeds(12)
 def test_values_and_gradients_are_numpys(seed):
     draws = (draw(f"{seed} {attempt}") for attempt in range(100))
     expression, parts = next(
@@ -208,8 +207,8 @@ def test_values_and_gradients_are_numpys(seed):
     def answer(open_rows):
         program, out = build(expression, open_rows)
         with program:
-            seeds = mf.data("weights", out.shape, out.dtype if names else "float64")
-            gradients = mf.gradients(out, [*map(program.var, names)], seeds) if names else []
+            d_out = mf.data("weights", out.shape, out.dtype if names else "float64")
+            gradients = mf.gradients(out, [*map(program.var, names)], d_out) if names else []
         return run(program, [out, *gradients], weights=weights)
 
     try:

@@ -7,10 +7,10 @@ from itertools import accumulate
 import numpy as np
 import pytest
 from checkpoints import FEED, contents, rewrite, trained
-from hypothesis import event, given
+from fuzzing import examples, pick, tally
+from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
-from mutations import pick, seeded
 
 import miniflow as mf
 from miniflow.io.records import describe
@@ -27,6 +27,16 @@ levels = st.lists(st.lists(small, max_size=4) | st.lists(numbers, max_size=5), m
 nested = st.lists(st.lists(st.lists(small, max_size=3), max_size=3), max_size=4)
 
 
+@contextlib.contextmanager
+def answer_or_refusal():
+    try:
+        yield
+        tally("answered")
+    except mf.MiniflowError as error:
+        assert "is out of bounds" not in str(error)
+        tally("refused")
+
+
 def check_sound(tensor):
     """Kernels trust all of this."""
     assert tensor.dtype.kind in "biuf"
@@ -39,21 +49,20 @@ def check_sound(tensor):
     assert repr(tensor).startswith("LoDTensor(")
 
 
-@seeded(60)
+@examples(60)
 @given(small.map(np.arange) | junk, levels | junk, st.booleans())
 def test_a_tensor_has_the_lod_it_was_given(data, lengths, as_offsets):
     if as_offsets:
-        with contextlib.suppress(TypeError, OverflowError), np.errstate(all="ignore"):
+        with contextlib.suppress(TypeError, ValueError, OverflowError), np.errstate(all="ignore"):
             lengths = [[0, *accumulate(level)] for level in lengths]
-    with contextlib.suppress(mf.MiniflowError):
+    with answer_or_refusal():
         tensor = (mf.LoDTensor if as_offsets else mf.LoDTensor.from_lengths)(data, lengths)
-        event("built")
         check_sound(tensor)
         kept = [(level if as_offsets else np.diff(level)).tolist() for level in tensor.lod]
         assert kept == [list(level) for level in lengths]
 
 
-@seeded(60)
+@examples(60)
 @given(
     nested | junk,
     st.sampled_from([1, 1, 2, 2, 3, 0, None]),
@@ -64,18 +73,17 @@ def test_sequences_come_back_as_they_went_in(sequences, lod_level, dtype):
         is_number = isinstance(value, int | float) or getattr(value, "shape", None) == ()
         return repr(float(np.float32(value)) + 0) if is_number else [*map(plain, value)]
 
-    with contextlib.suppress(mf.MiniflowError), np.errstate(all="ignore"):
+    with answer_or_refusal(), np.errstate(all="ignore"):
         tensor = mf.LoDTensor.from_sequences(sequences, lod_level, dtype)
-        event("built")
         check_sound(tensor)
         assert plain(tensor.tolist()) == plain(sequences)
 
 
-@seeded(40)
+@examples(40)
 @given(nested, st.lists(small, max_size=4) | junk)
 def test_take_is_indexing(sequences, indices):
     tensor = mf.LoDTensor.from_sequences(sequences, 2)
-    with contextlib.suppress(mf.MiniflowError):
+    with answer_or_refusal():
         taken = tensor.take(indices)
         check_sound(taken)
         assert taken.tolist() == [sequences[index] for index in np.ravel(indices)]
@@ -95,7 +103,7 @@ def meaning(path):
     return describe(program, program.parameters), contents(scope)
 
 
-@seeded(20)
+@examples(20)
 @given(st.integers(0, 2**32))
 def test_a_damaged_file_is_refused_or_means_the_same(saved, seed):
     (path, whole), random = saved, np.random.default_rng(seed)
@@ -103,7 +111,7 @@ def test_a_damaged_file_is_refused_or_means_the_same(saved, seed):
     original, at = meaning(path), random.integers(len(whole))
     flipped = bytes([whole[at] ^ 1 << random.integers(8)])
     path.write_bytes(whole[:at] + pick(random, [flipped] * 8 + [b"", flipped * 2]) + whole[at + 1 :])
-    with contextlib.suppress(mf.MiniflowError):
+    with answer_or_refusal():
         assert meaning(path) == original
 
 
@@ -114,7 +122,7 @@ def places(node):
         yield from places(node[key])
 
 
-@seeded(10)
+@examples(10)
 @given(st.integers(0, 2**32))
 def test_an_edited_program_is_refused_or_runs_in_bounds(saved, seed):
     (path, whole), random = saved, np.random.default_rng(seed)
@@ -131,9 +139,6 @@ def test_an_edited_program_is_refused_or_runs_in_bounds(saved, seed):
 
     path.write_bytes(whole)
     rewrite(path, edit)
-    try:
+    with answer_or_refusal():
         program, scope = mf.load(path)
         mf.Executor(scope=scope, check_bounds=True, fuse=False).run(program, FEED)
-        event("ran")
-    except mf.MiniflowError as error:
-        assert "is out of bounds" not in str(error)

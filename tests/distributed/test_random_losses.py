@@ -1,14 +1,15 @@
 """Random losses from all ops: on two ranks, each gives one process's gradient or is refused.
 
 A loss starts from one op's sample, or from a batch of sentences, and goes on through random ops.
-MINIFLOW_TEST_FUZZ multiplies their number.
 """
 
 import contextlib
-import os
 import random
+import re
 
 import numpy as np
+import pytest
+from fuzzing import FUZZ, tally
 from mpi_jobs import needs_mpi, succeeds
 
 import miniflow as mf
@@ -183,7 +184,7 @@ def job_random_losses():
     from mpi4py import MPI
 
     rank = distributed.rank()
-    starts = [*OPS, *[None] * (len(OPS) // 2)] * int(os.environ.get("MINIFLOW_TEST_FUZZ", "1"))
+    starts = [*OPS, *[None] * (len(OPS) // 2)] * FUZZ
     # Each rank draws half, and so compiles half of the kernels.
     halves = MPI.COMM_WORLD.allgather([draw(index, starts[index]) for index in range(rank, len(starts), 2)])
     answered = 0
@@ -202,5 +203,8 @@ def job_random_losses():
 
 
 @needs_mpi
+@pytest.mark.generated
 def test_a_random_loss_gives_one_process_s_gradient_or_is_refused():
-    print(succeeds(2, job_random_losses))
+    answered, refused = re.search(r"(\d+) answered, (\d+) refused", succeeds(2, job_random_losses)).groups()
+    tally("answered", int(answered))
+    tally("refused", int(refused))

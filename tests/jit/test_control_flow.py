@@ -1,11 +1,11 @@
-"""Jumps and iterables give the answers of plain Python. `MINIFLOW_TEST_FUZZ` multiplies the cases."""
+"""Jumps and iterables give the answers of plain Python."""
 
 import itertools
-import os
 import random
 
 import numpy as np
 import pytest
+from fuzzing import seeds
 from numpy.testing import assert_array_equal
 from support import throwaway_op, value_and_grads
 
@@ -13,7 +13,6 @@ import miniflow as mf
 from miniflow import jit
 from miniflow.jit import In, Out, lanes
 
-SCALE = int(os.environ.get("MINIFLOW_TEST_FUZZ", 1))
 WIDTH = 11
 ITERABLES = [
     "{i} in range(n)",
@@ -127,7 +126,7 @@ def check_generated(seed, folder, device):
     assert_array_equal(run(kernel, x, device, check_bounds=bool(seed % 2)), in_python(x), text)
 
 
-@pytest.mark.parametrize("seed", range(3 * SCALE))
+@seeds(3)
 def test_generated_gradients(seed, tmp_path):
     kernel, in_python, text = generated(random.Random(seed), tmp_path, False)
     x, weights, direction = np.random.default_rng(seed).uniform(-3, 3, (3, 6, WIDTH))
@@ -143,17 +142,17 @@ def run(declare, x, device="cpu", shape=None, lod=(), **options):
         return np.asarray(mf.Executor(device, **options).run(program, {"x": mf.LoDTensor(x, lod)}, [out])[0])
 
 
-@pytest.mark.parametrize("seed", range(3 * SCALE))
+@seeds(3)
 def test_generated_on_the_cpu(seed, tmp_path):
     check_generated(seed, tmp_path, "cpu")
 
 
-@pytest.mark.parametrize("seed", range(8 * SCALE))
+@seeds(8)
 def test_generated_on_the_interpreter(seed, tmp_path):
     check_generated(10**3 + seed, tmp_path, "interpreter")
 
 
-@pytest.mark.parametrize("seed", range(SCALE))
+@seeds(1)
 def test_generated_on_cuda(seed, tmp_path, cuda):
     check_generated(10**6 + seed, tmp_path, cuda)
 

@@ -1,4 +1,4 @@
-"""Generated bodies give the answers of plain Python. `MINIFLOW_TEST_FUZZ` multiplies their number.
+"""Generated bodies give the answers of plain Python.
 
 Floats are small multiples of 1/16, so no order of addition and neither float type rounds them.
 """
@@ -6,12 +6,12 @@ Floats are small multiples of 1/16, so no order of addition and neither float ty
 import contextlib
 import itertools
 import math
-import os
 import random
 import re
 
 import numpy as np
 import pytest
+from fuzzing import FUZZ, seeds, tally
 from numpy.testing import assert_array_equal
 
 import miniflow as mf
@@ -20,7 +20,6 @@ from miniflow.core.errors import CompileError
 from miniflow.jit.derive import NotDerivedError
 from miniflow.jit.standard import copy
 
-SCALE = int(os.environ.get("MINIFLOW_TEST_FUZZ", 1))
 KINDS = ("per_element", "per_row", "per_sequence") * 2  # the bodies of one plan
 HELPERS = """
 @helper
@@ -358,24 +357,26 @@ def check_gradients(seed, folder, device):
     return answered
 
 
+@pytest.mark.generated
 def test_gradients_on_the_cpu(tmp_path_factory):
-    folders = [tmp_path_factory.mktemp("bodies") for _ in range(2 * SCALE)]
+    folders = [tmp_path_factory.mktemp("bodies") for _ in range(2 * FUZZ)]
     answered = [check_gradients(seed, folder, "cpu") for seed, folder in enumerate(folders)]
     assert np.mean(answered) >= 0.8
+    tally(count=len(folders))
 
 
-@pytest.mark.parametrize("seed", range(SCALE))
+@seeds(1)
 def test_gradients_on_cuda(seed, tmp_path, cuda):
     assert any(check_gradients(10**6 + seed, tmp_path, cuda))
 
 
-@pytest.mark.parametrize("seed", range(4 * SCALE))
+@seeds(4)
 def test_on_the_cpu(seed, tmp_path):
     refusals = check_bodies(seed, tmp_path, "cpu")
     assert len(refusals) < len(KINDS) / 2, refusals
 
 
-@pytest.mark.parametrize("seed", range(SCALE))
+@seeds(1)
 def test_on_cuda(seed, tmp_path, cuda):
     refusals = check_bodies(10**6 + seed, tmp_path, cuda)
     assert len(refusals) < len(KINDS) / 2, refusals

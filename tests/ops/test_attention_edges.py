@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from fuzzing import pick, seeds, tally
 from numpy.testing import assert_allclose
 
 import miniflow as mf
@@ -29,14 +30,14 @@ def attention(q, k, v, d_out, q_lengths, k_lengths, causal, window=None, dropout
     return [*map(np.asarray, mf.Executor(device).run(program, feed | {"d_out": d_out}, [out, *grads]))]
 
 
-def reference(q, k, v, d_out, q_lengths, k_lengths, causal, window=None, factors=None):
+def reference(q, k, v, d_out, q_lengths, k_lengths, causal, window=None, factors=None, heads=HEADS):
     """`factors` has dropout's for each row of `q`, head and key."""
     out, d_q, d_k, d_v = map(np.zeros_like, (d_out, q, k, v))
-    size, value_size = WIDTH // HEADS, d_out.shape[1] // HEADS
+    size, value_size = q.shape[1] // heads, d_out.shape[1] // heads
     spans = [pairwise(np.cumsum([0, *lengths])) for lengths in (q_lengths, k_lengths)]
     for queries, keys in zip(*spans, strict=True):
-        for head in range(HEADS):
-            shared = head * k.shape[1] // WIDTH
+        for head in range(heads):
+            shared = head * k.shape[1] // q.shape[1]
             i, j, o, u = (
                 (slice(*rows), slice(h * width, (h + 1) * width))
                 for width in (size, value_size)
@@ -127,3 +128,49 @@ def test_dropout_on_the_weights_is_fair_and_the_same_backward(device):
     assert kept[3:].mean() == pytest.approx(0.75, abs=0.03)
     for axis in range(3):  # neighbouring queries, heads and keys are independent
         assert np.diff(kept[3:], axis=axis).mean() == pytest.approx(2 * 0.75 * 0.25, abs=0.04)
+
+
+@seeds(1)
+def test_any_options_widths_and_lengths(device, seed):
+    rng = np.random.default_rng(seed)
+    kv_heads, group, *widths = map(int, rng.integers(1, [4, 4, 10, 10, 70, 70]))
+    heads, size, value_size = kv_heads * group, *(pick(rng, [*widths[i::2], 16, 32, 64]) for i in range(2))
+    causal, window = bool(rng.integers(2)), pick(rng, [None, None, *map(int, rng.integers(1, [5, 100]))])
+    scale, dropped = pick(rng, [None, 0.3]), pick(rng, [0, 0, 0.3])
+    dtype, tolerance = pick(rng, [("float32", 1e-4), ("float64", 1e-11)])
+    columns = {"q": heads * size, "k": kv_heads * size, "v": kv_heads * value_size}
+    with mf.Program(seed=0) as program:
+        inputs = [mf.data(name, [-1, width], dtype, 1) for name, width in columns.items()]
+        options = {"num_kv_heads": kv_heads, "window": window, "dropout_prob": dropped}
+        out = L.sequence_attention(*inputs, heads, causal, scale, **options)
+        fetches = [out, *mf.gradients([out], inputs, [mf.data("d_out", out.shape, dtype)])]
+    executor, stretch = mf.Executor(device), scale * size**0.5 if scale else 1
+
+    def run(*arrays):
+        executor.scope = mf.Scope()  # so that dropout draws the same again
+        lengths = q_lengths, k_lengths, k_lengths
+        feed = {
+            n: mf.LoDTensor.from_lengths(x, [own]) for n, x, own in zip("qkv", arrays, lengths, strict=True)
+        }
+        return [*map(np.asarray, executor.run(program, feed | {"d_out": d_out}, fetches))]
+
+    def dropout_factors():
+        """With rows of the identity as values, the result is a few keys' weights."""
+        positions, parts = np.concatenate([*map(np.arange, k_lengths)]), []
+        for first in range(0, max(k_lengths) + 1, value_size):
+            ones = np.tile(positions[:, None] == first + np.arange(value_size), kv_heads).astype(dtype)
+            parts.append(run(q, k, ones)[0].reshape(len(q), heads, value_size))
+        return (np.concatenate(parts, axis=2) != 0) / (1 - dropped)
+
+    longer = [70, 200, pick(rng, [20, 20, 20, LONG + 99])] if device == "cpu" and not dropped else []
+    for longest in 8, 40, *longer:
+        q_lengths, k_lengths = rng.integers(0, [longest, min(longest, 70), 5], (2, 3))
+        k_lengths = pick(rng, [q_lengths, k_lengths])
+        q_lengths[0] = max(q_lengths[0], longest * (longest > LONG))
+        q, d_out = (rng.normal(size=(q_lengths.sum(), heads * width)) for width in (size, value_size))
+        k, v = (rng.normal(size=(k_lengths.sum(), columns[name])) for name in "kv")
+        rest = q_lengths, k_lengths, causal, window, dropout_factors() if dropped else None, heads
+        out, d_q, d_k, d_v = reference(q * stretch, k, v, d_out, *rest)
+        for got, wanted in zip(run(q, k, v), (out, d_q * stretch, d_k, d_v), strict=True):
+            assert_allclose(got, wanted, tolerance, tolerance, err_msg=f"{q_lengths}, {k_lengths}\n{program}")
+        tally()

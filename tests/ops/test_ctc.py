@@ -1,11 +1,11 @@
-"""CTC, against the sum over every path and against PyTorch."""
+"""CTC, against the sum over every path, the forward-backward algorithm and PyTorch."""
 
 import functools
-import os
 from itertools import groupby, product
 
 import numpy as np
 import pytest
+from fuzzing import pick, seeds, tally
 from mpi_jobs import needs_mpi, succeeds
 from support import ragged
 
@@ -14,13 +14,12 @@ from miniflow import distributed
 from miniflow import layers as L
 
 CLASSES = 4
-SEEDS = range(int(os.environ.get("MINIFLOW_TEST_FUZZ", "1")))
 
 
 @functools.cache
-def graph(blank, dtype):
+def graph(blank, dtype, classes):
     with mf.Program() as program:
-        logits = mf.data("logits", [-1, CLASSES], dtype, lod_level=1)
+        logits = mf.data("logits", [-1, classes], dtype, lod_level=1)
         loss = L.ctc_loss(logits, mf.data("labels", [-1], "int64", lod_level=1), blank)
         return program, [loss, *mf.gradients([loss], [logits], [mf.data("weights", [-1, 1], dtype)])]
 
@@ -31,16 +30,16 @@ def packed(sequences):
 
 def ctc(logits, labels, blank=0, dtype="float32", device="cpu", weights=None):
     """The loss and the gradient of each sequence."""
-    program, fetches = graph(blank, dtype)
+    program, fetches = graph(blank, dtype, logits[0].shape[1])
     weights = np.ones(len(logits)) if weights is None else np.array(weights)
     feed = {"logits": packed(logits), "labels": ragged(labels, "int64"), "weights": weights[:, None]}
     loss, gradient = mf.Executor(device, check_bounds=True).run(program, feed, fetches)
     return np.asarray(loss)[:, 0], np.split(np.asarray(gradient), gradient.lod[0][1:-1])
 
 
-def frames(rng, count, scale=2.0, masked=0.0):
+def frames(rng, count, scale=2.0, masked=0.0, classes=CLASSES):
     """Logits that float32 holds exactly. A share of them is -inf."""
-    logits = scale * rng.normal(size=(count, CLASSES))
+    logits = scale * rng.normal(size=(count, classes))
     return np.where(rng.random(logits.shape) < masked, -np.inf, logits).astype("float32").astype(float)
 
 
@@ -62,6 +61,28 @@ def by_every_path(logits, labels, blank):
     return np.log(sums).sum() - np.log(total), weights / sums - occupancy / total
 
 
+def by_forward_and_backward(logits, labels, blank):
+    def reaching(logs, states):
+        """The log-probability of getting to each state at each frame, before that frame's own."""
+        may_skip, table = np.r_[False, False, states[2:] != states[:-2]][: len(states)], []
+        now = np.where(np.arange(len(states)) < 2, 0.0, -np.inf)
+        for row in logs:
+            table.append(now)
+            past = np.r_[-np.inf, -np.inf, now + row[states]]
+            now = np.logaddexp.reduce([past[2:], past[1:-1], np.where(may_skip, past[:-2], -np.inf)])
+        return np.array(table)
+
+    states, gradient = np.insert(np.array(labels, int), range(len(labels) + 1), blank), np.zeros_like(logits)
+    if np.isneginf(logits).all(1).any():
+        return np.inf, gradient
+    logs = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
+    through = reaching(logs, states) + logs[:, states] + reaching(logs[::-1], states[::-1])[::-1, ::-1]
+    if (total := np.logaddexp.reduce(through[0])) == -np.inf:
+        return np.inf, gradient
+    np.add.at(gradient.T, states, np.exp(through - total).T)
+    return -total, np.exp(logs) - gradient
+
+
 def by_pytorch(logits, labels, blank):
     """In float64. PyTorch's gradient is NaN at -inf, so it gets a logit that is as good as impossible."""
     import torch
@@ -81,10 +102,11 @@ def assert_agrees(reference, logits, labels, blank, dtype, device, tolerance):
         np.testing.assert_allclose(loss, wanted_loss, rtol=tolerance / 10, atol=tolerance)
         np.testing.assert_allclose(gradient, wanted_gradient, rtol=0, atol=tolerance, equal_nan=False)
         assert not gradient[np.isneginf(x)].any()
+    tally("sequences", len(logits))
 
 
 @pytest.mark.parametrize(("blank", "dtype", "tolerance"), [(0, "float32", 1e-5), (2, "float64", 1e-11)])
-@pytest.mark.parametrize("seed", SEEDS)
+@seeds(1)
 def test_the_loss_sums_every_path(device, blank, dtype, tolerance, seed):
     rng, others = np.random.default_rng(seed), np.delete(range(CLASSES), blank)
     shapes = list(product(range(6), range(5), [2.0, 15.0], [0.0, 0.3]))
@@ -93,9 +115,23 @@ def test_the_loss_sums_every_path(device, blank, dtype, tolerance, seed):
     assert_agrees(by_every_path, logits, labels, blank, dtype, device, tolerance)
 
 
+@seeds(1)
+def test_any_number_of_classes_frames_and_labels(device, seed):
+    rng = np.random.default_rng(seed)
+    classes, (dtype, tolerance) = int(rng.integers(2, 70)), pick(rng, [("float32", 3e-5), ("float64", 1e-10)])
+    blank, logits, labels = int(rng.integers(classes)), [], []
+    for length in rng.integers(0, [3, 9, 40, 40, 90, 150]):
+        logits.append(frames(rng, length, pick(rng, [0.1, 2, 10]), pick(rng, [0, 0, 0.05]), classes))
+        others = rng.permutation(np.delete(range(classes), blank))[: pick(rng, [2, classes])]
+        labels.append(rng.choice(others, rng.integers(length * 3 // 4 + 2)).tolist())
+    assert_agrees(by_forward_and_backward, logits, labels, blank, dtype, device, tolerance)
+    decoded = mf.evaluate(L.ctc_greedy_decoder, packed(logits), blank=blank)
+    assert decoded.tolist() == [collapse(x.argmax(1).tolist(), blank) for x in logits]
+
+
 @pytest.mark.needs("torch")
 @pytest.mark.parametrize(("blank", "dtype", "tolerance"), [(3, "float32", 3e-5), (1, "float64", 1e-10)])
-@pytest.mark.parametrize("seed", SEEDS)
+@seeds(1)
 def test_values_and_gradients_match_pytorch(device, blank, dtype, tolerance, seed):
     rng, others = np.random.default_rng(seed), np.delete(range(CLASSES), blank)
     shapes = list(product([0, 1, 24, 70], [0, 1, 15, 16, 17, 33], [1.0, 10.0], [0.0, 0.05]))

@@ -1,10 +1,10 @@
 """The edit distance, across the borders of the kernel's 64-bit words."""
 
-import os
 from itertools import product
 
 import numpy as np
 import pytest
+from fuzzing import seeds
 from support import ragged
 
 import miniflow as mf
@@ -25,7 +25,7 @@ def test_known_distances(device):
     assert distances(first, second, device) == [3, 2, 3, 2, 0, 1, 1]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("MINIFLOW_TEST_FUZZ", "1"))))
+@seeds(1)
 def test_lengths_around_a_word_match_the_whole_table(seed):
     rng, first, second = np.random.default_rng(seed), [], []
     for length, other, ids in product([1, 63, 64, 65, 128, 129], [1, 64, 131], [2, 30]):

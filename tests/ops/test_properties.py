@@ -1,15 +1,11 @@
-"""Any call of any op gives its reference's answer and a true gradient, or is refused.
-
-MINIFLOW_TEST_FUZZ=50 runs fifty times as many cases.
-"""
+"""Any call of any op gives its reference's answer and a true gradient, or is refused."""
 
 import warnings
 
 import numpy as np
 import pytest
-from hypothesis import event, given, note
-from hypothesis import strategies as st
-from mutations import MUTATIONS, laid_out, pick, seeded
+from fuzzing import FUZZ, pick, reloaded, tally
+from mutations import MUTATIONS, laid_out
 
 import miniflow as mf
 from miniflow.core.errors import CompileError, KernelError
@@ -23,14 +19,16 @@ OPS = sorted(type for type, op in mf.registry.ops.items() if op.infer.__module__
 # Given an infinity, these may say NaN where their reference does not, and tags cannot say NaN at all.
 ONLY_FINITE = {"adam", "crf_decoding", "layer_norm", "linear_chain_crf"}
 STEP = 1e-6
+ANSWERS = 2 * FUZZ  # that each op must give
+ATTEMPTS = 4 * ANSWERS + 12  # a quarter of the calls, with room for a run of bad luck
 
 
-def mutated(op, mutations, random):
+def mutated(op, random):
     sample = pick(random, known(op)[0])
     dtypes = [d for d in sample.dtypes if mf.registry.libraries((op.type, "cpu", d))]
     case = Case.of(op, sample).cast(op, pick(random, dtypes + ["float32"] * 9 * ("float32" in dtypes)))
-    for name in mutations:
-        case = MUTATIONS[name](op, case, random)
+    for _ in range(pick(random, [1, 2, 2, 3])):
+        case = pick(random, [*MUTATIONS.values()])(op, case, random)
     return case
 
 
@@ -68,6 +66,8 @@ def check_call(op, case, random):
         if isinstance(error, KernelError | CompileError) or "is out of bounds" in str(error):
             raise
         return "refused"
+    if not random.integers(4):
+        check_reloaded(program, feed, outputs, results, by_pickle=not random.integers(3))
     # Where a NaN or an infinity makes the reference say NaN, there is often no one right answer.
     finite = all(np.isfinite(tensor.data).all() for tensor in case.tensors)
     wanted = answer(op, case) if finite or op.type not in ONLY_FINITE else {}
@@ -88,7 +88,16 @@ def check_call(op, case, random):
         assert gradient.shape == feed[variable.name].shape
         if finite and all(np.asarray(wanted[slot]).dtype == float for slot in targets):
             check_slope(op, case, variable.name, gradient.data, targets, weights.values(), random)
-    return "answered, with gradients"
+    return "answered with gradients"
+
+
+def check_reloaded(program, feed, outputs, results, by_pickle):
+    """Odd attributes and sizes survive a file too."""
+    program, scope = reloaded(program, mf.Scope(), by_pickle)
+    names = [variable.name for variable in outputs.values()]
+    again = mf.Executor(scope=scope, check_bounds=True).run(program, feed, names)
+    for slot, result in zip(outputs, again, strict=True):
+        check_value(slot, result, results[slot], "the program before it was saved")
 
 
 def check_slope(op, case, label, gradient, targets, weights, random):
@@ -113,10 +122,16 @@ def check_slope(op, case, label, gradient, targets, weights, random):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("type", OPS)
-@seeded(3)
-@given(st.lists(st.sampled_from(list(MUTATIONS)), min_size=1, max_size=3), st.integers(0, 2**32))
-def test_any_call_is_answered_rightly_or_refused(type, mutations, seed):
-    op, random = mf.registry.op(type), np.random.default_rng([seed, *type.encode()])
-    case = mutated(op, mutations, random)
-    note(str(case))
-    event(check_call(op, case, random))
+@pytest.mark.generated
+def test_a_share_of_calls_is_answered_rightly_and_the_rest_refused(type):
+    op, answers = mf.registry.op(type), 0
+    for seed in range(ATTEMPTS):
+        case = mutated(op, random := np.random.default_rng([seed, *type.encode()]))
+        try:
+            tally(outcome := check_call(op, case, random))
+        except Exception as error:
+            error.add_note(f"call {seed}:\n{case}")
+            raise
+        if (answers := answers + (outcome != "refused")) == ANSWERS:
+            return
+    pytest.fail(f"only {answers} of {ATTEMPTS} calls were answered")
