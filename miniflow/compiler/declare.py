@@ -13,10 +13,10 @@ from miniflow.core.dims import Dim
 from miniflow.core.dtypes import FLOATS
 from miniflow.core.errors import CompileError, InvalidError, blamed
 from miniflow.core.inference import Inference
-from miniflow.core.program import Operation, Program, flatten
+from miniflow.core.program import Operation, Program, flatten, listed
 from miniflow.core.registry import Kernel, Key, registry
 from miniflow.core.tensor import LoDTensor
-from miniflow.core.variable import Parameter, Variable
+from miniflow.core.variable import Parameter, Variable, grad_var_name
 from miniflow.jit.context import Context, Declared, Derived
 from miniflow.jit.derive import derive
 from miniflow.jit.standard import copy
@@ -79,7 +79,7 @@ class _Declaration:
 
     def add(self, operation: Operation) -> None:
         kernel = registry.find(self.key(operation), self.library)
-        every = {slot: flatten({slot: held}) for slot, held in operation.outputs.items()}
+        every = {slot: listed(held) for slot, held in operation.outputs.items()}
         wanted = {
             s: held for s, held in every.items() if not (operation.forward and self.reached.isdisjoint(held))
         }
@@ -91,13 +91,12 @@ class _Declaration:
                 raise
             inputs = operation.forward.inputs
             absent = {
-                f"{s}@GRAD": flatten({s: held}) for s, held in inputs.items() if f"{s}@GRAD" not in every
+                grad_var_name(s): listed(held) for s, held in inputs.items() if grad_var_name(s) not in every
             }
             unwanted = {s: [v.like() for v in held] for s, held in absent.items() if held[0].dtype in FLOATS}
             self.run(kernel, operation, every | unwanted)
-        self.nodes.append(
-            Demand([*operation.dims()])
-        )  # only now: an output's size may come from a side output
+        # Only now, since an output's size may come from a side output.
+        self.nodes.append(Demand([*operation.dims()]))
 
     def inline(self, operation: Operation, tensors: dict[Variable, Tensor], reached: set[object]) -> None:
         """Add an operation from within another's kernel. `tensors` has its inputs, and gains its outputs."""
@@ -122,7 +121,7 @@ class _Declaration:
         updates = {slot: old for slot, held in wanted.items() if (old := held[0].updates) is not None}
         before = {old: self.latest.get(old, self.tensors[old]) for old in updates.values()}
         inputs = {
-            slot: [before.get(v, self.tensors[v]) for v in flatten({slot: held})]
+            slot: [before.get(v, self.tensors[v]) for v in listed(held)]
             for slot, held in operation.inputs.items()
         }
         outputs = {slot: [Tensor.new(v.dims, v.dtype) for v in held] for slot, held in wanted.items()}

@@ -33,23 +33,20 @@ class Context(Generic[T]):
         return self.inputs(slot)[0]
 
     def inputs(self, slot: str) -> list[T]:
-        if slot not in self._inputs:
-            error = not_found("input", slot, self._inputs)
-            if self.operation.forward:
-                error = NotFoundError(f"{error} (a grad kernel gets only what its maker lists in `reads`)")
-            raise error
-        return self._inputs[slot]
+        hint = "a grad kernel gets only what its maker lists in `reads`"
+        return self._held("input", slot, self._inputs, hint)
 
     def output(self, slot: str) -> T:
         return self.outputs(slot)[0]
 
     def outputs(self, slot: str) -> list[T]:
-        if slot not in self._outputs:
-            error = not_found("output", slot, self._outputs)
-            if self.operation.forward:
-                error = NotFoundError(f"{error} (ask `has_output` whether a gradient is wanted)")
-            raise error
-        return self._outputs[slot]
+        return self._held("output", slot, self._outputs, "ask `has_output` whether a gradient is wanted")
+
+    def _held(self, kind: str, slot: str, slots: Mapping[str, list[T]], grad_hint: str) -> list[T]:
+        if slot not in slots:
+            error = not_found(kind, slot, slots)
+            raise NotFoundError(f"{error} ({grad_hint})") if self.operation.forward else error
+        return slots[slot]
 
     def has_input(self, slot: str) -> bool:
         return slot in self._inputs

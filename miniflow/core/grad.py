@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from miniflow.core.errors import InvalidError, not_found
 from miniflow.core.inference import Inference
-from miniflow.core.program import Operation, Slots, append_op, current_program, flatten
+from miniflow.core.program import Operation, Slots, append_op, current_program, listed
 from miniflow.core.variable import Variable, grad_var_name
 
 if TYPE_CHECKING:
@@ -119,4 +119,4 @@ def derived_maker(g: GradContext) -> Grads:
 def differentiable_inputs(operation: Operation) -> dict[str, list[Variable]]:
     """The input slots through which a gradient may flow, each as a list."""
     blocked = getattr(operation.op, "no_grad", ())
-    return {slot: flatten({slot: held}) for slot, held in operation.inputs.items() if slot not in blocked}
+    return {slot: listed(held) for slot, held in operation.inputs.items() if slot not in blocked}

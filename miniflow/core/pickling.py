@@ -16,7 +16,7 @@ from miniflow.core.inference import Inference, restoring
 from miniflow.core.initializer import Constant
 from miniflow.core.leaves import new_feed
 from miniflow.core.op import Op
-from miniflow.core.program import Operation, Program, Role, Slots, flatten
+from miniflow.core.program import Operation, Program, Role, Slots, flatten, listed
 from miniflow.core.registry import registry
 from miniflow.core.values import first_value
 from miniflow.core.variable import Alias, Parameter, ParameterAlias, Variable, grad_var_name
@@ -60,7 +60,7 @@ def _reduce_operation(operation: Operation) -> tuple[Any, ...]:
 
 def _output(program: Program, producer: Operation, slot: str, index: int) -> Variable:
     """`program` is an argument so that it is pickled first, in order, and not by recursion from its end."""
-    return flatten({slot: producer.outputs[slot]})[index]
+    return listed(producer.outputs[slot])[index]
 
 
 def _reduce_variable(variable: Variable) -> tuple[Any, ...]:
@@ -69,7 +69,7 @@ def _reduce_variable(variable: Variable) -> tuple[Any, ...]:
         slot, index = next(
             (slot, index)
             for slot, held in producer.outputs.items()
-            for index, output in enumerate(flatten({slot: held}))
+            for index, output in enumerate(listed(held))
             if output is variable
         )
         return _output, (variable.program, producer, slot, index), state

@@ -24,14 +24,20 @@ if TYPE_CHECKING:
     from miniflow.core.op import Op
 
 Slots: TypeAlias = dict[str, Any]  # slot -> a variable, or a tuple of them
+Variables: TypeAlias = Variable | str | Sequence[Variable | str]  # one or several, themselves or by name
 Role: TypeAlias = Literal["forward", "backward", "optimize"]
 
 _entered: ContextVar[tuple[Program, ...]] = ContextVar("entered_programs", default=())
 
 
+def listed(held: Any) -> list[Any]:
+    """What one slot holds, whether it is a list slot or not."""
+    return list(held) if isinstance(held, tuple) else [held]
+
+
 def flatten(slots: Mapping[str, Any]) -> list[Any]:
     """Everything in these slots, with list slots spread out."""
-    return [item for held in slots.values() for item in (held if isinstance(held, tuple) else (held,))]
+    return [item for held in slots.values() for item in listed(held)]
 
 
 def map_slots(function: Callable[[Any], Any], slots: Mapping[str, Any]) -> dict[str, Any]:
@@ -166,6 +172,10 @@ class Program:
             return variable
         return self._aliases.setdefault(variable, variable.seen_from(self))
 
+    def resolve(self, variables: Variables) -> list[Variable]:
+        """`var` of each of several, or of the only one."""
+        return [*map(self.var, [variables] if isinstance(variables, Variable | str) else variables)]
+
     def find(self, name: str) -> Variable | None:
         return self._by_name.get(name)
 
@@ -202,7 +212,7 @@ class Program:
         """Add an inferred operation, and name its outputs."""
         operation.role = self._role
         for slot, held in operation.outputs.items():
-            for output in flatten({slot: held}):
+            for output in listed(held):
                 self.add(output, self.unique_name(operation.type + ("" if slot == "Out" else f".{slot}")))
                 output.producer = operation
         self.operations.append(operation)
@@ -210,9 +220,7 @@ class Program:
     def remove(self, operation: Operation) -> None:
         """Take out an operation whose outputs nothing reads."""
         self.operations.remove(operation)
-        for output in flatten(operation.outputs):
-            del self._variables[output], self._by_name[output.name]
-        self.version += 1
+        self._forget(flatten(operation.outputs))
 
     def take_out(self, sources: Iterable[Variable]) -> list[Operation]:
         """Remove these variables and all that depends on them. Returns the operations that went."""
@@ -222,16 +230,19 @@ class Program:
                 gone.update(flatten(operation.outputs))
                 taken[operation] = None
         self.operations[:] = [operation for operation in self.operations if operation not in taken]
-        for variable in gone:
+        self._forget(gone)
+        return list(taken)
+
+    def _forget(self, variables: Iterable[Variable]) -> None:
+        for variable in variables:
             del self._variables[variable], self._by_name[variable.name]
         self.version += 1
-        return list(taken)
 
     def append_op(
         self, type: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any] | None = None
     ) -> Slots:
         with self:
-            return dict(registry.op(type).append(inputs, attrs or {}).outputs)
+            return append_op(type, inputs, attrs)
 
     @contextmanager
     def building(self, role: Role) -> Iterator[None]:
@@ -281,10 +292,9 @@ class Program:
                 dropped.update(flatten(operation.outputs))
         return self._subset([v for v in self._variables if v not in dropped], for_test or self.for_test)
 
-    def prune(self, targets: Sequence[Variable | str] | Variable | str) -> Program:
+    def prune(self, targets: Variables) -> Program:
         """A program for inference that holds only what `targets` need."""
-        listed = [targets] if isinstance(targets, Variable | str) else targets
-        wanted = [*map(self.var, listed)]
+        wanted = self.resolve(targets)
         # A grad op is defined by its forward operation, so that stays too, though no run may need it.
         forward = [operation.forward for operation in self.needed(wanted)[0] if operation.forward]
         operations, reached = self.needed(wanted + [v for op in forward for v in flatten(op.outputs)])

@@ -8,7 +8,7 @@ from typing import Any
 import pydantic
 
 from miniflow.core.errors import InvalidError
-from miniflow.core.program import Operation, Slots, flatten, map_slots
+from miniflow.core.program import Operation, Slots, listed, map_slots
 from miniflow.core.registry import registry
 from miniflow.core.variable import Variable, grad_var_name
 
@@ -64,7 +64,7 @@ class Statement(_Data):
 
 
 def _types(held: Variable | tuple[Variable, ...]) -> list[object]:
-    return [(variable.shape, variable.dtype) for variable in flatten({"": held})]
+    return [(variable.shape, variable.dtype) for variable in listed(held)]
 
 
 class Subprogram(_Data):
@@ -96,8 +96,8 @@ class Subprogram(_Data):
             forward = None if statement.forward is None else appended[statement.forward]
             appended.append(statement.append(map_slots(values.__getitem__, statement.inputs), forward))
             for slot, names in statement.outputs.items():
-                outputs = flatten({slot: appended[-1].outputs[slot]})
-                for name, output in zip(flatten({slot: names}), outputs, strict=True):
+                outputs = listed(appended[-1].outputs[slot])
+                for name, output in zip(listed(names), outputs, strict=True):
                     values.setdefault(name, output)
         return values
 

@@ -143,7 +143,7 @@ def describe(name: str) -> str:
 
 def markdown() -> str:
     """The reference page. It leaves out plugins' ops."""
-    ops = {op.type: op for op in _ops() if op.infer.__module__.startswith("miniflow.")}
+    ops = {op.type: op for op in _ops() if op.built_in}
     names = sorted({*ops, *_functions()})
     rows = [["name", *registry.devices, "gradient"], ["---"] * (len(registry.devices) + 2)]
     for name in names:

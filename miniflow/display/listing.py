@@ -6,7 +6,7 @@ import re
 import reprlib
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -45,8 +45,13 @@ def _shown(value: object) -> str:
     return reprlib.repr(value) if is_long else repr(value)
 
 
-def _attrs(operation: Operation) -> list[str]:
-    return [f"{name}={_shown(value)}" for name, value in operation.given_attrs.items()]
+def _attrs(attrs: Mapping[str, Any]) -> list[str]:
+    return [f"{name}={_shown(value)}" for name, value in attrs.items()]
+
+
+def _call(outputs: Iterable[Any], type: str, inputs: Mapping[str, Any], attrs: Mapping[str, Any]) -> str:
+    arguments = [f"{slot}={_name(held)}" for slot, held in inputs.items()] + _attrs(attrs)
+    return f"{', '.join(map(_name, outputs))} = {type}({', '.join(arguments)})"
 
 
 def _outputs(program: Program) -> dict[Operation | None, list[Variable]]:
@@ -76,11 +81,7 @@ def _step_lines(attrs: Mapping[str, Any]) -> list[str]:
     for statement in step.statements:
         if set(statement.outputs.values()) <= set(step.inputs):  # it only defines a grad op, and never runs
             continue
-        arguments = [f"{slot}={_name(held)}" for slot, held in statement.inputs.items()]
-        arguments += [f"{name}={_shown(value)}" for name, value in statement.attrs.items()]
-        lines.append(
-            f"{', '.join(map(_name, statement.outputs.values()))} = {statement.type}({', '.join(arguments)})"
-        )
+        lines.append(_call(statement.outputs.values(), statement.type, statement.inputs, statement.attrs))
         lines += _step_lines(statement.attrs)
     lines.append(f"return {', '.join(map(_name, step.results))}")
     return [f"  step({', '.join(map(_name, step.inputs))}):", *(f"    {line}" for line in lines)]
@@ -93,11 +94,8 @@ def listing(program: Program) -> str:
     for role, operations in groupby(program.operations, lambda operation: operation.role):
         lines.append(f"{role}:")
         for operation in operations:
-            arguments = [f"{slot}={_name(held)}" for slot, held in operation.inputs.items()] + _attrs(
-                operation
-            )
             outputs = made.get(operation, [])
-            call = f"{', '.join(map(_name, outputs))} = {operation.type}({', '.join(arguments)})"
+            call = _call(outputs, operation.type, operation.inputs, operation.given_attrs)
             lines.append(f"  {call}  -> {', '.join(map(_type, outputs))}")
             lines += [f"  {line}" for line in _step_lines(operation.attrs)]
     return "\n".join(lines)
@@ -131,7 +129,8 @@ def dot(program: Program) -> str:
             names = [v.name for v in shown if not v.name.startswith(operation.type) and role == "forward"]
             step = _step(operation.attrs)
             repeats = [f"| {statement.type} |" for statement in step.statements] if step else []
-            label = _label(operation.type, *_attrs(operation), *repeats, *names, *map(_type, shown))
+            attrs = _attrs(operation.given_attrs)
+            label = _label(operation.type, *attrs, *repeats, *names, *map(_type, shown))
             members.append(f'  {nodes[operation]} [label={label}, fillcolor="{fill}", color="{colour}"]')
         if members:
             lines += [f"subgraph cluster_{role} {{", f'  label="{role}"; color="{colour}"', *members, "}"]

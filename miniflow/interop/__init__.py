@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from miniflow.core.optional import optional
 
 if TYPE_CHECKING:
-    from miniflow.core.program import Program
+    from miniflow.core.program import Program, Variables
     from miniflow.core.scope import Scope
-    from miniflow.core.variable import Variable
-
-    Variables = Variable | str | Sequence[Variable | str]
 
 
 def torch_function(

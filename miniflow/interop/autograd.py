@@ -1,6 +1,5 @@
 """A miniflow graph as a function that PyTorch's autograd can differentiate."""
 
-from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -11,14 +10,12 @@ from miniflow.core.dtypes import FLOATS, as_array
 from miniflow.core.errors import InvalidError, MiniflowError, WrongTypeError
 from miniflow.core.leaves import data
 from miniflow.core.lod import LoD, checked_lod
-from miniflow.core.program import Program
+from miniflow.core.program import Program, Variables
 from miniflow.core.scope import Scope
 from miniflow.core.tensor import LoDTensor, unpacked
 from miniflow.core.variable import Variable
 from miniflow.interop import pytorch
 from miniflow.runtime.executor import Executor
-
-Variables = Variable | str | Sequence[Variable | str]
 
 
 class TorchFunction:
@@ -69,10 +66,7 @@ class _Graph:
     def __init__(self, program: Program, inputs: Variables, outputs: Variables, scope: Scope | None) -> None:
         if not isinstance(program, Program):
             raise WrongTypeError(f"expected a Program, but got a {type(program).__name__}")
-        self.inputs, self.outputs = (
-            [*map(program.var, [given] if isinstance(given, Variable | str) else given)]
-            for given in (inputs, outputs)
-        )
+        self.inputs, self.outputs = program.resolve(inputs), program.resolve(outputs)
         self.program = program.prune(self.outputs)
         self.program.for_test = program.for_test  # pruning only serves to drop the updates
         self.scope = Scope() if scope is None else scope

@@ -45,10 +45,10 @@ def first(where: np.ndarray) -> list[int]:
 
 def unshare_memory(graph: Graph) -> Graph:
     """A pass: each temporary gets new memory on each run, as a result does."""
-    for storage in (
-        storage for node in graph.nodes for storage in node.writes if storage.kind == "temporary"
-    ):
-        storage.kind = "result"
+    for node in graph.nodes:
+        for storage in node.writes:
+            if storage.kind == "temporary":
+                storage.kind = "result"
     return graph
 
 

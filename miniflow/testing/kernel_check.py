@@ -48,13 +48,8 @@ class KernelCheck:
     def __init__(
         self, op: Op, reference: Reference | None, kernels: list[Kernel], backend: Backend, report: Report
     ) -> None:
-        self.op, self.reference, self.kernels, self.backend, self.report = (
-            op,
-            reference,
-            kernels,
-            backend,
-            report,
-        )
+        self.op, self.reference, self.kernels = op, reference, kernels
+        self.backend, self.report = backend, report
         _, _, self.dtype, self.library, self.interpreted = kernels[0]
         self.not_derived = ""  # why no gradient can be derived, if so
 

@@ -14,7 +14,7 @@ from miniflow.core.dtypes import FLOATS
 from miniflow.core.grad import differentiable_inputs
 from miniflow.core.leaves import data
 from miniflow.core.op import Op
-from miniflow.core.program import Program
+from miniflow.core.program import Program, listed
 from miniflow.core.registry import registry
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import grad_var_name
@@ -27,7 +27,7 @@ def labelled(slots: Mapping[str, Any]) -> dict[str, Any]:
     return {
         f"{slot}[{index}]" if isinstance(held, tuple) else slot: item
         for slot, held in slots.items()
-        for index, item in enumerate(held if isinstance(held, tuple) else [held])
+        for index, item in enumerate(listed(held))
     }
 
 
