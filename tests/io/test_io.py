@@ -301,3 +301,18 @@ def test_grad_ops_that_are_now_derived_resume():
     executor, feed = mf.Executor(scope=scope), {"x": [[[1, -2, 0.5, 3], [0, 1, -1, 2]], [[2, 2, -3, 0]]]}
     losses = [float(executor.run(program, feed, ["loss"])[0]) for _ in range(3)]
     assert losses == pytest.approx([9.927608, 9.779249, 9.645831], rel=1e-5)
+
+
+def test_every_op_of_version_1_opens_and_gives_what_it_gave():
+    """Release 0.1.0 saved each op but the collectives, with its gradient, feeds and results."""
+    program, scope = mf.load(SAVED / "every_op1.safetensors")
+    names = [name.removeprefix("result/") for name in scope if name.startswith("result/")]
+    executor = mf.Executor(scope=scope, fuse=False)
+    executor.explain(program, names, "declare")  # each kernel finds the slots that it reads
+    if os.environ.get("MINIFLOW_TEST_FULL"):  # compiling them all takes long
+        feed = {}
+        for x in program.feeds:
+            lod = [scope[f"lod{level}/{x.name}"].data for level in range(x.lod_level)]
+            feed[x.name] = mf.LoDTensor(scope[f"feed/{x.name}"], lod)
+        for name, result in zip(names, executor.run(program, feed, names), strict=True):
+            np.testing.assert_allclose(result.data, scope[f"result/{name}"].data, 1e-4, 1e-5, err_msg=name)
