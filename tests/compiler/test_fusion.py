@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+from fuzzing import seeds
 from numpy.testing import assert_allclose
 from support import ranker, ranker_batch, throwaway_op
 
@@ -12,8 +13,6 @@ from miniflow import jit
 from miniflow import layers as L
 from miniflow.jit import In, InOut, Out, Shared, lanes, row
 from miniflow.jit.standard import copy
-
-GRAPHS = int(os.environ.get("MINIFLOW_TEST_GRAPHS", 60 if os.environ.get("MINIFLOW_TEST_FULL") else 6))
 
 
 def random_graph(rng):
@@ -76,7 +75,7 @@ def assert_same_training(program, fetches, feeds, device, tolerance):
         assert_allclose(fused.scope[name], value, rtol=tolerance, atol=tolerance, err_msg=name)
 
 
-@pytest.mark.parametrize("seed", range(GRAPHS))
+@seeds(60 if os.environ.get("MINIFLOW_TEST_FULL") else 6)
 def test_random_graphs(seed, device):
     program, fetches, feed = random_graph(np.random.default_rng(seed))
     assert_same_training(program, fetches, [feed, feed], device, 1e-9)

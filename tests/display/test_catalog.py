@@ -61,7 +61,7 @@ def test_the_reference_is_fresh():
 
 def test_every_layer_and_op_is_shown():
     assert {f"L.{name}" for name, value in vars(L).items() if callable(value)} <= FUNCTIONS.keys()
-    built_in = {type for type, op in mf.registry.ops.items() if op.infer.__module__.startswith("miniflow.")}
+    built_in = {type for type, op in mf.registry.ops.items() if op.built_in}
     assert built_in <= {name.rpartition(".")[2] for name in FUNCTIONS} | BY_SLOT.keys()
 
 

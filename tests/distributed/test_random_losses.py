@@ -18,7 +18,7 @@ from miniflow import layers as L
 from miniflow.testing.references import known
 from miniflow.testing.sampling import Case
 
-BUILT_IN = [op for op in mf.registry.ops.values() if op.infer.__module__.startswith("miniflow.")]
+BUILT_IN = [op for op in mf.registry.ops.values() if op.built_in]
 OPS = {op.type: op for op in BUILT_IN if "Seed" not in op.slots or op.slots["Seed"].optional}
 del OPS["if_training"]  # one process's answer comes from a program for inference
 CASES = {type: [Case.of(op, sample) for sample in known(op)[0]] for type, op in OPS.items()}

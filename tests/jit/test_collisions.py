@@ -104,7 +104,7 @@ def test_built_in_kernels_keep_their_lanes(device, monkeypatch):
     monkeypatch.setattr(
         trial, "GuardedPlan", lambda p, fetches, *_: declare(p, [*fetches.values()], backend.device)
     )
-    for op in [op for op in mf.registry.ops.values() if op.infer.__module__.startswith("miniflow.")]:
+    for op in [op for op in mf.registry.ops.values() if op.built_in]:
         dtypes = [dtype for type, kind, dtype in mf.registry.keys() if (type, kind) == (op.type, device)]  # noqa: SIM118
         dtype = "float32" if "float32" in dtypes else dtypes[0]
         for sample in (sample for sample in references.known(op)[0] if dtype in sample.dtypes):

@@ -10,7 +10,7 @@ import pytest
 
 import miniflow as mf
 
-BUILT_IN = {type for type, op in mf.registry.ops.items() if op.infer.__module__.startswith("miniflow.")}
+BUILT_IN = {type for type, op in mf.registry.ops.items() if op.built_in}
 KEYS = sorted({(type, dtype) for type, _, dtype in mf.registry.keys() if type in BUILT_IN})  # noqa: SIM118
 QUICK = {*(key for key in KEYS if key[1] == "float32"), *[key for key in KEYS if key[1] != "float32"][::4]}
 STRETCHED = {("cos_sim", "float32", "cpu"), ("sequence_reverse", "int64", "cpu")}

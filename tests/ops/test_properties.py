@@ -15,7 +15,7 @@ from miniflow.testing.references import call_reference, known
 from miniflow.testing.sampling import Case
 from miniflow.testing.trial import labelled
 
-OPS = sorted(type for type, op in mf.registry.ops.items() if op.infer.__module__.startswith("miniflow."))
+OPS = sorted(type for type, op in mf.registry.ops.items() if op.built_in)
 # Given an infinity, these may say NaN where their reference does not, and tags cannot say NaN at all.
 ONLY_FINITE = {"adam", "crf_decoding", "layer_norm", "linear_chain_crf"}
 STEP = 1e-6
