@@ -6,7 +6,6 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from operator import methodcaller
 from types import SimpleNamespace
 from typing import Any
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from miniflow.compiler.broadcast import broadcast
 from miniflow.compiler.nodes import Agreement, Call, Demand, Launch, Node, Number, Operand
+from miniflow.compiler.sorting import sort_by_merging, sort_by_radix
 from miniflow.compiler.zeros import mark_often_zero
 from miniflow.core.device import Device
 from miniflow.core.dims import ONE, Dim, as_dim, check, factors, product
@@ -79,13 +79,9 @@ class Recorder:
         if written or not writes:
             self.nodes.append(Call(function, arguments, read, written, self.operation, harmless))
 
-    def sort(self, keys: Tensor, height: Dim) -> None:
+    def sorted(self, keys: Tensor, height: Dim) -> Tensor:
         check(_check_key_range, keys.rows, height)
-        if self.device.xp is np:
-            spare, starts = Tensor.new(keys.dims, "int64"), Tensor.new([2**standard.MAX_DIGIT], "int64")
-            standard.sort_keys(keys, spare, starts, height, over=ONE, cost=product([keys.rows, 64]))
-        else:
-            self.call(methodcaller("sort"), keys, writes=[keys], harmless=True)
+        return sort_by_radix(keys, height) if self.device.xp is np else sort_by_merging(keys)
 
     def launch(
         self,
@@ -172,7 +168,7 @@ class Recorder:
         self._equal(ids.size, rows)
         keys, numbers = Tensor.new([rows], "int64"), Tensor.new([rows], "int64") if rows.ragged else None
         standard.make_keys(ids.reshape(rows), height, keys, numbers)
-        self.sort(keys, height)
+        keys = self.sorted(keys, height)
         return (keys, numbers) if numbers else (keys,)
 
     def _launch_elements(

@@ -25,7 +25,7 @@ class SparseRows:
     """A mostly zero tensor: the sum, over its parts (ids, values), of `values[i]` put at row `ids[i]`."""
 
     parts: tuple[tuple[Tensor, Tensor], ...]
-    distinct: bool = False  # one part, in which no id repeats
+    distinct: bool = False  # one part with rising ids, in which a row that repeats an id is zero
 
 
 class Recorder(Protocol):
@@ -41,7 +41,7 @@ class Recorder(Protocol):
         self, function: Callable[..., Any], *arguments: Any, writes: Sequence[Tensor | None], harmless: bool
     ) -> None: ...
 
-    def sort(self, keys: Tensor, height: Dim) -> None: ...
+    def sorted(self, keys: Tensor, height: Dim) -> Tensor: ...
 
 
 class Context(context.Context[Tensor]):
@@ -87,9 +87,9 @@ class Context(context.Context[Tensor]):
         """A tensor of fixed size that keeps its values from run to run."""
         return Tensor.new(dims, dtype, "kept")
 
-    def sort(self, keys: Tensor, height: Dim) -> None:
-        """Sort keys `id << 32 | row` in place. Their rows must rise, and their ids be below `height`."""
-        self._recorder.sort(keys, height)
+    def sorted(self, keys: Tensor, height: Dim) -> Tensor:
+        """Keys `id << 32 | row` in order, perhaps in place. Rows must rise, and ids be below `height`."""
+        return self._recorder.sorted(keys, height)
 
     def temporary(self, dims: Iterable[Dim | int], dtype: str) -> Tensor:
         return Tensor.new(dims, dtype)

@@ -3,6 +3,7 @@
 from itertools import accumulate
 
 from miniflow import jit
+from miniflow.compiler.schedule import count_below
 from miniflow.core.dims import ONE, Dim, as_dim, product
 from miniflow.core.dtypes import DTYPES, Array
 from miniflow.jit import In, Out, Shared, SharedOut, lanes, prefetch, row
@@ -74,37 +75,58 @@ def number_runs(keys: Shared, distinct: SharedOut, numbers: SharedOut, count: Sh
     count[0] = last + 1
 
 
-def _number_runs_by_library(keys: Array, distinct: Array, numbers: Array, count: Array) -> None:
-    """The same for a GPU, which one serial loop would leave idle."""
-    ids = keys >> ROW_BITS
-    begins = ids == ids
-    begins[1:] = ids[1:] != ids[:-1]
-    found = ids[begins]
-    distinct[: len(found)], count[...] = found, len(found)
-    numbers[keys & ROW_MASK] = begins.cumsum() - 1
-
-
 def _first(values: Array) -> int:
     return values[0]
 
 
+@jit.per_row
+def find_slot(ids: In, keys: Shared, height: int, slot: Out) -> None:
+    """The place of the id's first key; or if keys outnumber rows, its row. The lowest id gets slot 0."""
+    first = count_below(keys, keys.size, ids[0] << ROW_BITS, 0)
+    slot[0] = ids[0] if keys.size > height and first else first
+
+
+@jit.per_row
+def id_of_slot(keys: Shared, height: int, ids: Out) -> None:
+    key = row()
+    if keys.size > height:
+        key = max(count_below(keys, keys.size, row() << ROW_BITS | ROW_MASK, 0) - 1, 0)
+    ids[0] = keys[key] >> ROW_BITS
+
+
+def _fewer(keys: int, height: int) -> int:
+    return min(keys, height)
+
+
+@jit.helper
+def is_new(ids: Shared) -> bool:
+    """Whether this row of a merged gradient holds its id's sum, and is not one that repeats the id."""
+    return row() == 0 or ids[row()] != ids[max(row() - 1, 0)]
+
+
 def merged(ctx: jit.Context, rows: jit.SparseRows, table: jit.Tensor) -> tuple[jit.Tensor, jit.Tensor]:
-    """The distinct ids of a sparse gradient, and the sum of each one's rows."""
+    """The ids of a sparse gradient in rising order, and the sum of each one's rows. Any repeats get zeros.
+
+    The host gives each distinct id a slot. To learn their number from a GPU would take a wait. So there the
+    slots are as many as the keys or the table's rows, whichever are fewer, and spare ones repeat an id.
+    """
     if rows.distinct:
         return rows.parts[0]
     starts = [*accumulate((ids.rows for ids, _ in rows.parts), lambda a, b: total([a, b]), initial=as_dim(0))]
     keys, distinct, numbers = (ctx.temporary(starts[-1:], "int64") for _ in range(3))
     for (ids, _), first in zip(rows.parts, starts, strict=False):
         place_keys(ids, first, keys)
-    ctx.sort(keys, table.rows)
-    outputs = distinct, numbers, count = distinct, numbers, ctx.temporary([1], "int64")
+    keys = ctx.sorted(keys, table.rows)
     if ctx.on_host:
-        number_runs(keys, *outputs, over=ONE, cost=product([keys.rows, 16]))
+        count = ctx.temporary([1], "int64")
+        number_runs(keys, distinct, numbers, count, over=ONE, cost=product([keys.rows, 16]))
+        distinct = distinct.reshape(Dim.computed(_first, count))
     else:
-        ctx.call(_number_runs_by_library, keys, *outputs, writes=outputs)
-    sums = ctx.temporary([Dim.computed(_first, count), table.width], table.dtype)
-    copy(0.0, out=sums)
-    for (_, values), first in zip(rows.parts, starts, strict=False):
-        take_rows(numbers, own := ctx.temporary([values.rows], "int64"), first)
-        add_rows(values, sums, ids=own)
-    return distinct.reshape(sums.rows), sums
+        distinct = distinct.reshape(keys.rows.derive(_fewer, keys.rows, table.rows))
+        id_of_slot(keys, table.rows, distinct)
+    copy(0.0, out=(sums := ctx.temporary([distinct.rows, table.width], table.dtype)))
+    for (ids, values), first in zip(rows.parts, starts, strict=False):
+        slots = ctx.temporary([values.rows], "int64")
+        take_rows(numbers, slots, first) if ctx.on_host else find_slot(ids, keys, table.rows, slots)
+        add_rows(values, sums, ids=slots)
+    return distinct, sums

@@ -17,7 +17,7 @@ from miniflow.core.op import Op
 from miniflow.jit import In, InOut, Scatter, Shared, SharedOut, finfo, lanes, row
 from miniflow.jit.standard import copy
 from miniflow.jit.tensor import WIDE
-from miniflow.kernels.lookup import merged
+from miniflow.kernels.lookup import is_new, merged
 from miniflow.ops import optimizers as ops
 
 
@@ -95,7 +95,7 @@ def step_row(p: InOut, g: Any, m: InOut, v: InOut, numbers: Any, attrs: Any) -> 
 
 @jit.per_row
 def step_listed_rows(
-    ids: In,
+    ids: Shared,
     g: In,
     p: SharedOut,
     m: SharedOut,
@@ -105,13 +105,15 @@ def step_listed_rows(
     power2: Shared,
     attrs: Any,
 ) -> None:
-    id = ids[0]
-    step_row(p.row(id), g, row_at(m, id), row_at(v, id), (rate, power1, power2), attrs)
+    id = ids[row()]
+    if is_new(ids):
+        step_row(p.row(id), g, row_at(m, id), row_at(v, id), (rate, power1, power2), attrs)
 
 
 @jit.per_row
-def note_places(ids: In, places: SharedOut) -> None:
-    places[ids[0]] = row()
+def note_places(ids: Shared, places: SharedOut) -> None:
+    if is_new(ids):
+        places[ids[row()]] = row()
 
 
 @jit.helper
@@ -172,7 +174,7 @@ def update(ctx: jit.Context, op: Op, rule: Any, *moments: str, coasts: bool = Fa
     elif sweeps:
         ids, sums = merged(ctx, rows, param)
         copy(-1, out=(places := ctx.temporary([param.rows], "int32")))
-        note_places(ids, places)
+        note_places(ids, places, over=ids.rows)
         step_all_rows(places, sums, param, m, v, *numbers, attrs)
     elif rule is sgd_rule and not attrs.weight_decay:  # it is linear, so repeated ids need no merging
         for ids, values in rows.parts:

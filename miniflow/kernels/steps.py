@@ -124,7 +124,7 @@ class Steps(Selection):
             ctx.temporary([rows.parent.dense], "int64") for _ in range(5)
         )
         length_keys(longest, keys, starts, over=rows)
-        ctx.sort(keys, longest.derive(_successor, longest))
+        keys = ctx.sorted(keys, longest.derive(_successor, longest))
         describe(keys, starts, longest, self.direction, numbers, lengths, origins)
         super().__init__(ctx, numbers)
         self.time, self._origins = Dim("the number of the step"), origins

@@ -164,3 +164,22 @@ def test_cudnn_variant(dtype, cuda):
     x = sequences([3, 0, 2, 40, 1], dtype=dtype)
     x.data[3:5] = -inf
     assert_like_cpu(cuda, L.sequence_softmax, x, library="cudnn")
+
+
+@pytest.mark.parametrize(
+    ("count", "height"), [(0, 9), (1, 9), (256, 900), (257, 40), (2100, 5000), (2100, 700)]
+)
+def test_sparse_gradients_are_sorted_and_merged(count, height, cuda):
+    """With one pass of the sort and with several, and with fewer ids than rows and with more."""
+    rng = np.random.default_rng(count)
+    ids = np.minimum(rng.zipf(1.3, count) * 3, height - 1)
+    feed = {"ids": ids, "weights": rng.integers(-9, 9, (count, 1)).astype("float32")}
+    with mf.Program() as program:
+        rows = L.lookup_table(mf.parameter("table", [height, 1], init=1), mf.data("ids", [-1], "int64"))
+        optimizer = mf.optimizer.SGD(1.0, weight_decay=0.5, lazy=True, clip_norm=1e9)
+        ((_, grad),) = optimizer.minimize(L.reduce_sum(rows * mf.data("weights", [-1, 1])))
+    executor, expected = mf.Executor(cuda), np.bincount(ids, feed["weights"][:, 0], height)
+    dense, norm = executor.run(program, feed, [grad, optimizer.grad_norm])
+    assert_array_equal(np.ravel(dense), expected)
+    assert_allclose(float(norm), np.linalg.norm(expected))
+    assert_array_equal(executor.scope["table"][:, 0], 1 - expected - 0.5 * np.isin(range(height), ids))
