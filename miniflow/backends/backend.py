@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from miniflow.compiler import lowering
 from miniflow.compiler.graph import Pass
 from miniflow.compiler.nodes import Group, Task, Wave
 from miniflow.compiler.schedule import Schedule
@@ -37,6 +38,7 @@ class Backend:
     device: Device  # where its arrays live
     passes: Sequence[Pass] = ()  # its own, which get the groups just before they are lowered
     schedule: Callable[[Group], Schedule]
+    gather_waves: Pass = staticmethod(lowering.gather_waves)  # puts its tasks in order
     # Whether its tapes take a `While`, and its schedule a group's `loop`. If not, Python drives the steps.
     runs_loops = False
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from miniflow.compiler.graph import Graph
 from miniflow.compiler.loops import lower_group
-from miniflow.compiler.nodes import Group, Node, Number, Operand, Source, Task, Wave, commits
+from miniflow.compiler.nodes import Group, Node, Number, Operand, Source, Task, Wave, in_commit
 from miniflow.compiler.schedule import Schedule
 from miniflow.core.dims import Dim
 from miniflow.jit.tensor import Storage
@@ -88,7 +88,7 @@ def gather_waves(graph: Graph) -> Graph:
             floor = len(nodes)
             continue
         for task in node.tasks:
-            if not committing and (commits(task) or (task.group and commits(task.group))):
+            if not committing and in_commit(task):
                 floor, committing = len(nodes), True
             after = [written.get(s, -1) for s in task.reads] + [read.get(s, -1) for s in task.writes]
             place = max(floor, max(after, default=-1) + 1)

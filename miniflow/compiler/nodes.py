@@ -309,6 +309,11 @@ def commits(node: Node | Task) -> bool:
     return any(storage.kind == "state" for storage in node.writes)
 
 
+def in_commit(task: Task) -> bool:
+    """Whether a task writes state, or prepares that for a later task of its group."""
+    return commits(task) or bool(task.group and commits(task.group))
+
+
 def ungrouped(nodes: Iterable[Node]) -> Iterator[Node]:
     for node in nodes:
         yield from node.launches if isinstance(node, Group) else [node]

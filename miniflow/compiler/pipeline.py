@@ -12,7 +12,7 @@ from miniflow.compiler.dead_code import drop_dead_code
 from miniflow.compiler.declare import declare
 from miniflow.compiler.fusion import fuse, group_singly, hoist_preparations, mark_private
 from miniflow.compiler.graph import Graph, Pass
-from miniflow.compiler.lowering import gather_waves, lower
+from miniflow.compiler.lowering import lower
 from miniflow.compiler.nodes import Group
 from miniflow.compiler.recompute import recompute
 from miniflow.compiler.schedule import Schedule
@@ -29,6 +29,7 @@ class Target(Protocol):
     device: Device
     passes: Sequence[Pass]  # its own, which get the groups last
     schedule: Callable[[Group], Schedule]
+    gather_waves: Pass
     runs_loops: bool
 
 
@@ -60,7 +61,7 @@ def passes(target: Target, options: Options) -> list[Pass]:
         *target.passes,
         update_wrapper(partial(lower, schedule=target.schedule), lower),
         *options.last,
-        *([gather_waves] if options.fuse else []),
+        *([target.gather_waves] if options.fuse else []),
     ]
 
 

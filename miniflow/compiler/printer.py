@@ -108,7 +108,13 @@ def show_bodies(graph: Graph) -> str:
 
 def show_routines(graph: Graph, source: Callable[[Routine], str] | None = None) -> str:
     """As typed trees, or as the code that `source` gives."""
-    named = routines(graph).items()
+    named = [*routines(graph).items()]
+    if not source:
+        parts = (
+            ((p, f"{name}_{i}") for i, p in enumerate(r.parts)) if r.parts else [(r, name)]
+            for r, name in named
+        )
+        named = [pair for own in parts for pair in own]
     return "\n\n".join(
         f"# {name}\n{source(r)}" if source else tree_printer.show(name, r) for r, name in named
     )

@@ -411,3 +411,4 @@ class Routine:
     locals: list[Buffer]
     block: Block
     footprint: Expr = field(default=ZERO, kw_only=True)  # the bytes of rows that all chunks read and write
+    parts: list[Routine] = field(default_factory=list, kw_only=True)  # that it runs, if it has no block

@@ -182,4 +182,4 @@ def test_sparse_gradients_are_sorted_and_merged(count, height, cuda):
     dense, norm = executor.run(program, feed, [grad, optimizer.grad_norm])
     assert_array_equal(np.ravel(dense), expected)
     assert_allclose(float(norm), np.linalg.norm(expected))
-    assert_array_equal(executor.scope["table"][:, 0], 1 - expected - 0.5 * np.isin(range(height), ids))
+    assert_array_equal(np.ravel(executor.scope["table"]), 1 - expected - 0.5 * np.isin(range(height), ids))

@@ -89,7 +89,9 @@ bool release(unsigned thread, unsigned count) {
     const unsigned mask = threads[thread].mask;
     const bool all = state == AT_BLOCK_BARRIER;
     const unsigned first = all ? 0 : thread & ~31u, end = all ? count : first + 32;
-    auto takes_part = [&](unsigned other) { return all || (mask >> (other & 31) & 1); };
+    unsigned live = count;  // a block's barrier does not wait for its last warps if they have exited
+    while (all && threads[live - 1].state == DONE) --live;
+    auto takes_part = [&](unsigned other) { return all ? other / 32 * 32 < live : mask >> (other & 31) & 1; };
     for (unsigned other = first; other < end; ++other) {
         if (takes_part(other) && (other >= count || threads[other].state != state || threads[other].mask != mask)) return false;
     }

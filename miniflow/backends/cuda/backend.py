@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from miniflow.backends.backend import RESUME, Backend, Frame
-from miniflow.backends.cuda import emit, nvrtc
+from miniflow.backends.cuda import emit, nvrtc, waves
 from miniflow.backends.cuda.device import Gpu, Pinned
 from miniflow.backends.cuda.schedule import TeamRoutine, TeamSchedule, split_groups
 from miniflow.backends.cuda.teams import FAN, teams_in_block
@@ -29,6 +29,7 @@ class CudaBackend(Backend):
     device: Gpu
     passes = (split_groups,)
     schedule = TeamSchedule
+    gather_waves = staticmethod(waves.gather_waves)
 
     def __init__(self, gpu: Gpu) -> None:
         self.device = gpu

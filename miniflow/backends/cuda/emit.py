@@ -4,14 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import groupby
+from weakref import WeakKeyDictionary
+
+import numpy as np
 
 from miniflow.backends.cuda.product import stage_bytes, tilings
 from miniflow.backends.cuda.schedule import TeamRoutine
-from miniflow.backends.cuda.teams import FAN, MAX_TEAM, WARP, teams_in_block
+from miniflow.backends.cuda.teams import WARP, teams_in_block
 from miniflow.backends.cuda.usage import Access, accesses, assigned, can_fail, origins, padded, subteam
 from miniflow.backends.cuda.values import REDUCERS, TYPES, text
-from miniflow.jit import tree
+from miniflow.backends.cuda.writer import Declarations, Writer, declarations
+from miniflow.jit import printer, tree
 from miniflow.jit.tree import Buffer, Expr, walk
 
 MAX_UNROLL = 4  # vectors of a thread in a loop of constant length
@@ -19,67 +24,81 @@ MAX_UNROLL = 4  # vectors of a thread in a loop of constant length
 Touches = set[tuple[Buffer, bool]]  # buffers, and whether they are written
 
 
+@dataclass(frozen=True)
+class Code:
+    """A routine's statements. They need `status`, `chunk`, `chunks`, `shared`, and the team's `place`."""
+
+    parameters: Declarations
+    body: str
+    team: str
+    shared: int  # bytes
+    multiplies: bool
+
+
+@dataclass(eq=False, kw_only=True)
+class Merged(TeamRoutine):
+    """A kernel that only hands its blocks to its `parts`."""
+
+    source: str
+
+
+_codes: WeakKeyDictionary[TeamRoutine, Code] = WeakKeyDictionary()
+
+
+def code_of(routine: TeamRoutine) -> Code:
+    if routine not in _codes:
+        printer.verify(routine)
+        _codes[routine] = Emitter(routine).code()
+    return _codes[routine]
+
+
 def source(routine: TeamRoutine) -> str:
-    """The functions `body` and, if there is one, `finish`. They need the prelude."""
-    blocks = {"body": routine.block, "finish": routine.finish}
-    return "\n".join(Emitter(routine).function(name, block) for name, block in blocks.items() if block)
+    """The kernel `body`. It needs the prelude."""
+    if isinstance(routine, Merged):
+        return routine.source
+    code, out = code_of(routine), Writer()
+    with out.kernel(code.parameters, code.shared):
+        out.line("const int place = threadIdx.y;")
+        out.line("const i64 chunk = (i64)blockIdx.x * blockDim.y + place;")
+        out.line("if (chunk >= chunks) return;")
+        out.leave_on_failure(code.team, can_fail(routine.block))
+        out.paste(code.body)
+    return str(out)
 
 
-class Emitter:
+class Emitter(Writer):
     def __init__(self, routine: TeamRoutine) -> None:
+        super().__init__()
         self.routine, self.team = routine, routine.team.constant
         self.tilings = tilings(routine.block, self.team)
-        self.lines: list[str] = []
-        self.depth = 0
+        self.shared = 0  # bytes so far
         self.unordered: Touches = set()  # since the team's last barrier
         self.loop: tree.Lanes | None = None  # the one being emitted
         self.vectors: frozenset[str] | None = None  # its arrays, if threads take several iterations at once
 
-    def line(self, line: str) -> None:
-        self.lines.append("    " * self.depth + line)
-
-    @contextmanager
-    def braces(self, head: str = "") -> Iterator[None]:
-        self.line(f"{head} {{".lstrip())
-        self.depth += 1
-        yield
-        self.depth -= 1
-        self.line("}")
-
     def text(self, expr: Expr) -> str:
         return text(expr, self.vectors)
 
-    def function(self, name: str, block: tree.Block) -> str:
+    def code(self) -> Code:
+        routine, block = self.routine, self.routine.block
+        team = str(self.team or routine.team.value)
+        self.line(f"const int V = {routine.vector}, team = {team}, lane = threadIdx.x & (team - 1);")
+        if self.tilings:
+            self.line(f"char* stage = {self.take_shared(stage_bytes(self.tilings))};")
+        for local in routine.locals:
+            self.declare_local(local)
+        self.declare(var for var in assigned(block).values() if not var.varying)
+        self.declare({s.var: 0 for s in walk(block) if isinstance(s, tree.Reduce)}, "_part")
+        self.block(block)
         written = {buffer for buffer, writes in tree.accesses(block) if writes}
-        vector = self.routine.vector
-        parameters = ["i64* status", "i64 chunks", "i64 stride"]
-        for parameter in self.routine.parameters:
-            type = TYPES[parameter.dtype]
-            if isinstance(parameter, Expr):
-                parameters.append(f"{type} {parameter.value}")
-            elif parameter in written:  # with __restrict__, its accesses could move across barriers
-                parameters.append(f"{type}* {parameter.name}")
-            else:
-                parameters.append(f"const {type}* __restrict__ {parameter.name}")
-        with self.braces(
-            f'extern "C" __global__ void __launch_bounds__({MAX_TEAM}) {name}({", ".join(parameters)})'
-        ):
-            self.line(f"const int V = {vector}, team = {self.team or 'blockDim.x'}, lane = threadIdx.x;")
-            self.line("const i64 chunk = (i64)blockIdx.x * blockDim.y + threadIdx.y;")
-            if name == "body":
-                self.line("if (chunk >= chunks) return;")
-                if self.tilings:
-                    self.line(f"__shared__ __align__(16) char stage[{stage_bytes(self.tilings)}];")
-                for local in self.routine.locals:
-                    self.declare_local(local)
-            else:
-                self.line(f"if (chunk / {FAN} * {FAN} * stride >= chunks) return;")
-            # The status may change while a kernel that can fail is starting, and a team must act as one.
-            self.line("if (anyone(team, *status)) return;" if can_fail(block) else "if (*status) return;")
-            self.declare(var for var in assigned(block).values() if not var.varying)
-            self.declare({s.var: 0 for s in walk(block) if isinstance(s, tree.Reduce)}, "_part")
-            self.block(block)
-        return "\n".join(self.lines) + "\n"
+        return Code(
+            declarations(routine.parameters, written), str(self), team, self.shared, bool(self.tilings)
+        )
+
+    def take_shared(self, size: int) -> str:
+        """The address of so many more bytes of shared memory."""
+        start, self.shared = self.shared, self.shared + size + -size % 16
+        return f"(shared + {start})"
 
     def declare(self, variables: Iterable[Expr], shape: str = "") -> None:
         for dtype, alike in groupby(sorted(variables, key=lambda var: var.dtype), lambda var: var.dtype):
@@ -94,10 +113,8 @@ class Emitter:
         if isinstance(home, Buffer):
             self.line(f"{type}* {name} = ({type}*){home.name} + chunk * {padded(local)};")
         elif home == "shared":
-            self.line(
-                f"__shared__ __align__(16) {type} all_{name}[{teams_in_block(self.team) * padded(local)}];"
-            )
-            self.line(f"{type}* {name} = all_{name} + threadIdx.y * {padded(local)};")
+            size = teams_in_block(self.team) * padded(local) * np.dtype(local.dtype).itemsize
+            self.line(f"{type}* {name} = ({type}*){self.take_shared(size)} + place * {padded(local)};")
         else:
             self.line(
                 f"{type} {name}[{1 if home == 'copy' else f'{self.vectors_each(local.size or 0)} * V'}]{{}};"

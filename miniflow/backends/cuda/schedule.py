@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 from miniflow.backends.cuda.blocks import around_products
-from miniflow.backends.cuda.sums import TeamSums
-from miniflow.backends.cuda.teams import WARP, packs, teams_of
+from miniflow.backends.cuda.sums import PASSES, TeamSums
+from miniflow.backends.cuda.teams import WARP, conditions_of, packs, teams_of
 from miniflow.backends.cuda.usage import Home, homes_of, padded
 from miniflow.compiler.graph import Graph
 from miniflow.compiler.nodes import Group, Launch, Task
 from miniflow.compiler.schedule import Item, Schedule, count_below
 from miniflow.compiler.scratch import Term, total
-from miniflow.core.dims import ONE, Dim, product
+from miniflow.core.dims import ONE, Dim, as_dim, product
 from miniflow.jit import tree
 from miniflow.jit.builder import Region
 from miniflow.jit.language import SeqSum
@@ -23,14 +23,18 @@ from miniflow.jit.tree import CHUNK, INT, Buffer, Expr, apply, cast, select, wal
 PLAIN_TERMS = 8192  # that a `lanes` loop adds without compensation
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class TeamRoutine(tree.Routine):
-    finish: tree.Block  # a second kernel, which joins the chunks' sums
     team: Expr  # a constant, or the parameter that holds the size
-    vector: int
-    homes: dict[Buffer, Home | Buffer]  # for each local; a buffer has a row for each chunk
-    slices: int  # how many teams in each FAN the finish needs, however few chunks there are
+    vector: int = 1
+    homes: dict[Buffer, Home | Buffer] = field(default_factory=dict)  # a buffer has a row for each chunk
     guards: list[tuple[Expr, bool]]  # if any: there is work only when one of these has this truth
+    finish, slices = (), 0
+
+
+def routine_of(task: Task) -> TeamRoutine:
+    assert isinstance(task.routine, TeamRoutine)
+    return task.routine
 
 
 class TeamSchedule(Schedule):
@@ -62,8 +66,6 @@ class TeamSchedule(Schedule):
 
     def tasks(self) -> list[Task]:
         b, symbols, team = self.b, self.symbols, self.teams.team.size
-        with b.into([]) as finish:
-            self.sums.finish()
         b.split_long_sums(b.block, PLAIN_TERMS)
         if not any(isinstance(statement, tree.Lanes | tree.Dot) for statement in walk(b.block)):
             team = 1
@@ -72,12 +74,29 @@ class TeamSchedule(Schedule):
         homes: dict[Buffer, Home | Buffer] = {}
         for local, home in homes_of(b.block, b.locals, team or 1).items():
             homes[local] = home or symbols.temporary([self.chunks, padded(local)], local.dtype).buffer
-        conditions = [launch.when for launch in self.group.launches if launch.when]
-        always = len(conditions) < len(self.group.launches)
-        guards = [] if always else [(symbols.size(dim), truth) for dim, truth in dict.fromkeys(conditions)]
+        guards = [(symbols.size(dim), truth) for dim, truth in conditions_of(self.group.launches)]
         size = cast(team, INT) if team else symbols.size(self.teams.team)
-        parts = [*symbols.parameters.values()], b.locals, b.block, finish
-        return [self.task(TeamRoutine(*parts, size, self.teams.vector, homes, self.sums.slices, guards), ONE)]
+        parts = [*symbols.parameters.values()], b.locals, b.block
+        routine = TeamRoutine(*parts, team=size, vector=self.teams.vector, homes=homes, guards=guards)
+        return [self.task(routine, ONE), *(self.joins(routine) if self.sums.accumulators else ())]
+
+    def joins(self, main: TeamRoutine) -> Iterator[Task]:
+        """A task for each pass that may be needed to join the chunks' sums. They share their code."""
+        symbols, sums = self.symbols, self.sums
+        stride, fan, teams = Dim("the stride"), Dim("the fan"), Dim("the teams")  # each pass has its own
+        with self.b.into([]) as block:
+            sums.join(symbols.size(stride), symbols.size(fan))
+        guard = symbols.size(teams)
+        used = {main.team, guard, *(buffer for buffer, _ in tree.accesses(block))}
+        used.update(*(tree.parts_of(*tree.expressions_in(statement)) for statement in walk(block)))
+        parameters = {source: own for source, own in symbols.parameters.items() if own in used}
+        first = TeamRoutine([*parameters.values()], [], block, team=main.team, vector=main.vector, guards=[])
+        guarded = replace(first, guards=[(guard, True)])
+        writes = [storage for storage in self.task(first, ONE).writes if storage in parameters]
+        for step, most in PASSES:
+            own = {stride: as_dim(step), fan: as_dim(most), teams: sums.teams(step, most)}
+            routine = guarded if step > 1 or sums.conditions else first
+            yield Task(routine, [own.get(source, source) for source in parameters], own[teams], ONE, writes)  # type: ignore[call-overload]
 
     def share(self, count: Expr) -> list[Expr]:
         step = self.symbols.width(self.teams.step)

@@ -19,7 +19,7 @@ RESIDENT = 2**18  # about as many threads as a large GPU runs at once
 MAX_PARTIALS = 2**22  # elements in all chunks' totals for one Sum
 MAX_SCRATCH = 2**26  # elements in all chunks' scratch, where only a run knows its size
 BLOCK_ROWS = 16  # that a team takes through a `per_block` body
-FAN = 128  # how many chunks' sums one pass of a finish joins
+FAN = 128  # how many chunks' sums one team joins
 
 
 def teams_in_block(team: int) -> int:
@@ -90,6 +90,24 @@ def teams_of(group: Group) -> Teams:
     if scratch := _chunk_scratch(group):
         step = rows.derive(_step_for_scratch, *map(as_dim, (*counts, step, least, total(scratch))))
     return Teams(team, vector, step, rows.derive(_chunks, *map(as_dim, counts), step))
+
+
+def conditions_of(launches: list[Launch]) -> list[tuple[Dim, bool]]:
+    """Sizes with their truths, of which one must hold for any launch to run. None, if one always runs."""
+    conditions = [launch.when for launch in launches if launch.when]
+    return [*dict.fromkeys(conditions)] if len(conditions) == len(launches) else []
+
+
+def _either(so_far: int, size: int, truth: int) -> int:
+    return so_far != 0 or (size != 0) == (truth != 0)
+
+
+def any_holds(conditions: list[tuple[Dim, bool]]) -> Dim:
+    """1 in the runs that such conditions allow, and else 0."""
+    holds = as_dim(not conditions)
+    for size, truth in conditions:
+        holds = size.derive(_either, holds, size, as_dim(truth))
+    return holds
 
 
 def packs(launch: Launch, terms: list[Term]) -> bool:
