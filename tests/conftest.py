@@ -36,9 +36,8 @@ def pytest_terminal_summary(terminalreporter):
         if cases := dict(report.user_properties).get("cases"):
             counts[report.nodeid.partition("[")[0]].update(cases)
     if counts and "MINIFLOW_TEST_FUZZ" in os.environ:
-        terminalreporter.section(
-            f"{sum(cases.total() for cases in counts.values()):,} generated cases passed"
-        )
+        total = sum(cases.total() for cases in counts.values())
+        terminalreporter.section(f"{total:,} generated cases passed")
         for test, cases in sorted(counts.items()):
             parts = ", ".join(f"{count:,} {outcome}" for outcome, count in cases.most_common())
             terminalreporter.line(f"{cases.total():>8,} {test}: {parts}")

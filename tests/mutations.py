@@ -9,8 +9,7 @@ import miniflow as mf
 from miniflow.core.dtypes import DTYPES
 from miniflow.testing.sampling import Case
 
-# Sizes from 2 to 15 share their compiled kernels, so they are the likeliest.
-SIZES = [0, 0, 1, 1, 1, *range(2, 16), 17]
+SIZES = [0, 0, 1, 1, 1, *range(2, 18), 31, 32, 33, 70]  # the last few span several vectors
 INTEGERS = [-3, -2, -1, -1, 0, 0, 1, 1, 2, 3, 5, 2**40, 2**63 - 1, -(2**63)]
 REALS = [0.0, -1.0, 0.25, 1.0, 3.0, np.inf, -np.inf, np.nan]
 WORDS = ["", "sum", "average", "sqrt", "max", "first", "last", "tanh", "sigmoid", "identity", *DTYPES]

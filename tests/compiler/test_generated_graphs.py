@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from fuzzing import reloaded, seeds
+from fuzzing import pick, reloaded, seeds
 from numpy.testing import assert_allclose
 
 import miniflow as mf
 from miniflow import layers as L
+from miniflow.backends.cpu.emit import STREAM_BYTES
 
 VOCABULARY, RATE, EPSILON = 23, 0.05, 0.1
 
@@ -275,10 +276,8 @@ class Graph:
         def function(*xs):
             return np.stack(xs, axis), lambda g: [*np.moveaxis(g, axis, 0)]
 
-        parts, axis = (
-            [a, *(self.like(a, *a.row) for _ in range(self.rng.randint(1, 2)))],
-            self.rng.choice([1, 2]),
-        )
+        parts = [a, *(self.like(a, *a.row) for _ in range(self.rng.randint(1, 2)))]
+        axis = self.rng.choice([1, 2])
         a = self.add(L.stack([part.var for part in parts], axis), function, *parts)
         if self.rng.random() < 0.5:
             a = self.moved(L.transpose(a.var, [0, 2, 1]), lambda x: x.mT, a)
@@ -299,20 +298,17 @@ class Graph:
         """By the signs of a feed, which no rounding changes. Its zeros then go into a product."""
 
         def function(x, y, feed):
-            return np.where(feed > 0, x, y), lambda g: [
-                g * (feed > 0),
-                summed_to(g * (feed <= 0), y.shape),
-                0,
-            ]
+            taken = feed > 0
+            return np.where(taken, x, y), lambda g: [g * taken, summed_to(g * ~taken, y.shape), 0]
+
+        def masked(x, feed):
+            return x * (feed > 1), lambda g: [g * (feed > 1), 0]
 
         a = self.like(self.x, *self.x.row)
         if self.rng.random() < 0.5:
             b = self.like(a, *self.rng.choice([a.row, (1,)]))
             return self.add(L.where(self.x.var > 0, a.var, b.var), function, a, b, self.x)
-        var = a.var * (self.x.var > 1)
-        return self.project(
-            self.add(var, lambda x, by: (x * (by > 1), lambda g: [g * (by > 1), 0]), a, self.x)
-        )
+        return self.project(self.add(a.var * (self.x.var > 1), masked, a, self.x))
 
     def rescale(self, a):
         """`log_softmax`, `logsumexp` or `l2_normalize` of each row."""
@@ -340,10 +336,8 @@ class Graph:
             forward, backward = lambda x: x.cumsum(1), lambda g: g[:, ::-1].cumsum(1)[:, ::-1]
         else:
             a, reverse = self.ragged(a), self.rng.random() < 0.5
-            var, both = (
-                L.sequence_cumsum(a.var, reverse),
-                [lambda x: x.cumsum(0), lambda x: x[::-1].cumsum(0)[::-1]],
-            )
+            var = L.sequence_cumsum(a.var, reverse)
+            both = [lambda x: x.cumsum(0), lambda x: x[::-1].cumsum(0)[::-1]]
             forward, backward = (self.by_sequence(a, sums) for sums in both[:: -1 if reverse else 1])
         return self.activate(self.add(var / 16, lambda x: (forward(x) / 16, lambda g: [backward(g) / 16]), a))
 
@@ -366,16 +360,13 @@ class Graph:
         def function(x, y):
             best = [span.start + (x[span] @ y[span].T).argmax(1) for span in self.spans(a) if len(x[span])]
             best = np.concatenate([np.zeros(0, int), *best])
-            return (x * y[best]).sum(1, keepdims=True), lambda g: [
-                g * y[best],
-                scattered(g * x, best, y.shape),
-            ]
+            products = (x * y[best]).sum(1, keepdims=True)
+            return products, lambda g: [g * y[best], scattered(g * x, best, y.shape)]
 
         a = self.like(self.x, *self.x.row)
         if self.dtype == "float64":
-            self.activate(
-                self.add(L.sequence_pool(L.sequence_matmul(a.var, self.x.var), "max"), function, a, self.x)
-            )
+            var = L.sequence_pool(L.sequence_matmul(a.var, self.x.var), "max")
+            self.activate(self.add(var, function, a, self.x))
 
     def convolve(self, a):
         def function(x, w):
@@ -506,3 +497,21 @@ def test_on_the_cpu(seed):
 @seeds(1)
 def test_on_cuda(seed, cuda):
     check_graph(10**6 + seed, cuda)
+
+
+@seeds(1)
+def test_outputs_so_large_that_they_bypass_the_cache(seed):
+    rng = np.random.default_rng(seed)
+    dtype = pick(rng, ["float32", "float64", "int64"])
+    width = int(pick(rng, [1, 16, *rng.integers(2, [16, 200])]))
+    with mf.Program() as program:
+        x, ids = mf.data("x", [-1, width], dtype, 1), mf.data("ids", [-1], "int64")
+        fetches = [x + x, L.concat([x, x[:, :1]], 1), L.sequence_shift(x, 1), L.drop_lod(x)[ids]]
+    rows = STREAM_BYTES // (width * np.dtype(dtype).itemsize) + rng.integers(1, 99)
+    x, cut = rng.integers(99, size=(rows, width), dtype="int8").astype(dtype), rows // 3
+    feed = {"x": mf.LoDTensor(x, [[0, cut, rows]]), "ids": np.arange(rows)[::-1]}
+    doubled, joined, shifted, picked = (out.data for out in mf.Executor().run(program, feed, fetches))
+    assert np.array_equal(doubled, x + x) and np.array_equal(joined, np.hstack([x, x[:, :1]]))
+    assert np.array_equal(picked, x[::-1]) and not shifted[[0, cut]].any()
+    shifted[cut] = x[cut - 1]
+    assert np.array_equal(shifted[1:], x[:-1])

@@ -148,10 +148,8 @@ def test_any_options_widths_and_lengths(device, seed):
 
     def run(*arrays):
         executor.scope = mf.Scope()  # so that dropout draws the same again
-        lengths = q_lengths, k_lengths, k_lengths
-        feed = {
-            n: mf.LoDTensor.from_lengths(x, [own]) for n, x, own in zip("qkv", arrays, lengths, strict=True)
-        }
+        given = zip("qkv", arrays, (q_lengths, k_lengths, k_lengths), strict=True)
+        feed = {name: mf.LoDTensor.from_lengths(x, [lengths]) for name, x, lengths in given}
         return [*map(np.asarray, executor.run(program, feed | {"d_out": d_out}, fetches))]
 
     def dropout_factors():
