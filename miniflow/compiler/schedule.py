@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from miniflow.compiler.nodes import Group, Launch, Task
+from miniflow.compiler.nodes import Group, Launch, Loop, Task
 from miniflow.compiler.scratch import Term, largest
 from miniflow.compiler.sums import Sums
 from miniflow.compiler.symbols import Symbols
@@ -15,7 +15,7 @@ from miniflow.jit.function import helper
 from miniflow.jit.language import Shared
 from miniflow.jit.standard import ROW_BITS
 from miniflow.jit.tensor import Storage
-from miniflow.jit.tree import Expr, Routine, apply
+from miniflow.jit.tree import CHUNK, Expr, Routine, apply
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,21 @@ class Schedule:
         ]
         return Task(routine, [*symbols.parameters], self.chunks, work, writes, failures=symbols.failures)
 
+    def steps(self, loop: Loop, block: Dim, emit: Callable[[Item], None]) -> None:
+        """A chunk is one `block` of sequences. Its items are those still running, at each step in turn."""
+        assert loop.running
+        b, symbols = self.b, self.symbols
+        whole, size = symbols.whole(loop.running.lengths), symbols.width(block)
+        lengths, first = Region(whole.buffer, whole.offset, None, whole.size), b.let(CHUNK * size)
+        last, end = b.let(apply("min", first + size, whole.size)), b.variable(first + 1)
+        with b.when(apply("lt", first, last)):
+            longest = b.load(lengths, first)
+            with b.loop(0, longest) as done:
+                time = symbols.parameters[loop.time] = b.let(longest - done if loop.backward else done + 1)
+                b.assign(end, symbols.call(_running_end, lengths, end, last, time))
+                emit(Item(first, b.let(apply("min", end, last))))  # which shows `dot` how few rows it gets
+        del symbols.parameters[loop.time]
+
     def each_id(self, first: Expr, last: Expr, emit: Callable[[Item], None]) -> None:
         """The loop over the runs of one id among these sorted keys."""
         b, keys = self.b, self.keys
@@ -107,6 +122,17 @@ def count_below(values: Shared, count: int, limit: int, slope: int) -> int:
         below = values[middle] + slope * middle < limit
         low, high = middle + 1 if below else low, high if below else middle
     return low
+
+
+@helper
+def _running_end(lengths: Shared, guess: int, last: int, time: int) -> int:
+    """Where a block's sequences of at least this length end. Its first one is among them."""
+    end = guess
+    while end < last and lengths[end] >= time:
+        end += 1
+    while lengths[end - 1] < time:
+        end -= 1
+    return end
 
 
 @helper

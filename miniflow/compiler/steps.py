@@ -41,9 +41,9 @@ def _per_step(sizes: Sizes, loop: Loop, *dims: Dim) -> bool:
 def fuse_loops(graph: Graph) -> Graph:
     """Make one group of each loop in which a sequence needs only its own rows.
 
-    A thread can then take a block of sequences through all their steps, and waits for no other. The step's
-    sizes are bound once, for time 0, at which every sequence counts as running. That is done as early as
-    can be, so that two such loops can share a wave.
+    A CPU's thread or a GPU's team can then take a block of sequences through all their steps, and waits for
+    no other. The step's sizes are bound once, for time 0, at which every sequence counts as running. That is
+    done as early as can be, so that two such loops can share a wave.
     """
     nodes: list[Node] = []
     starts: list[int] = []

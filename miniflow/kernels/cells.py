@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from miniflow import jit
-from miniflow.core.dims import Dim
+from miniflow.core.dims import Dim, product
 from miniflow.jit import In, Out, Shared, View, lanes
 from miniflow.jit.standard import copy
 from miniflow.kernels import activations
-from miniflow.kernels.panels import dot_panels
+from miniflow.kernels.axes import take_rows
+from miniflow.kernels.panels import dot_panels, packed
+from miniflow.kernels.products import gemm
 from miniflow.kernels.steps import Steps
 
 
@@ -69,7 +71,7 @@ def multiply_state(x: In, panels: Shared, out: Out, time: int, has_h0: bool) -> 
 class CellSteps(Steps):
     def __init__(self, ctx: jit.Context, hidden: jit.Tensor, backward: bool = False) -> None:
         super().__init__(ctx, hidden.rows, ctx.attr("is_reverse"), backward)
-        self.hidden = hidden
+        self.hidden, self.backward = hidden, backward
 
     def state(self, slot: str | None = None) -> jit.Tensor:
         """A row for each sequence: from this input if there is one, and else zeros."""
@@ -82,11 +84,26 @@ class CellSteps(Steps):
         """The running sequences' rows of an optional input."""
         return self.prefix(self.state(slot)) if self.ctx.has_input(slot) else None
 
-    def multiply(self, x: jit.Tensor, panels: jit.Tensor, out: jit.Tensor | Dim) -> jit.Tensor:
-        """The product of the running sequences' rows and a packed matrix: into `out`, or of that width."""
+    def matrix(self, gates: int, skipped: int = 0) -> jit.Tensor:
+        """For `multiply`: the matrix of so many gates, which Weight holds after that of `skipped` others."""
+        ctx, weight, d = self.ctx, self.ctx.input("Weight"), self.hidden.width
+        shape, first = (d, product([gates, d])), product([skipped, d])
+        if ctx.on_host:
+            depth, columns = shape[::-1] if self.backward else shape
+            return packed(ctx, weight, depth, columns, self.backward, start=product([first, d]))
+        if skipped:
+            rows = weight.reshape(weight.width, d)
+            take_rows(rows, weight := ctx.temporary(shape[::-1], weight.dtype), first)
+        return weight.reshape(*shape)
+
+    def multiply(self, x: jit.Tensor, matrix: jit.Tensor, out: jit.Tensor | Dim) -> jit.Tensor:
+        """The running sequences' rows times a matrix, transposed in backward. `out` may be only a width."""
         out = self.temporary(x, out) if isinstance(out, Dim) else out
-        cost = (panels.size.size or 2**14) // 4 + 1
-        multiply_state(x, panels, out, self.time, self.ctx.has_input("H0"), cost=cost)
+        if self.ctx.on_host:
+            cost = (matrix.size.size or 2**14) // 4 + 1
+            multiply_state(x, matrix, out, self.time, self.ctx.has_input("H0"), cost=cost)
+        else:
+            gemm(self.ctx, x, matrix, out, trans_y=self.backward)
         return out
 
 

@@ -1,7 +1,7 @@
 """The GRU's kernels. `cells` explains how recurrent cells run."""
 
 from miniflow import jit
-from miniflow.core.dims import Dim, product
+from miniflow.core.dims import product
 from miniflow.jit import In, InOut, Out, Shared, SharedOut, lanes
 from miniflow.kernels.axes import take_columns
 from miniflow.kernels.cells import (
@@ -16,7 +16,6 @@ from miniflow.kernels.cells import (
 )
 from miniflow.kernels.concat import put_rows
 from miniflow.kernels.elementwise import add
-from miniflow.kernels.panels import packed
 from miniflow.kernels.products import gemm
 from miniflow.ops import recurrent as ops
 
@@ -106,17 +105,11 @@ def _gru_cell(ctx: jit.Context) -> Cell:
     return Cell(ctx.attr("gate_activation"), ctx.attr("activation"), origin_mode=ctx.attr("origin_mode"))
 
 
-def _gru_panels(ctx: jit.Context, d: Dim, transposed: bool) -> tuple[jit.Tensor, jit.Tensor]:
-    weight, shape = ctx.input("Weight"), (d, product([2, d]))
-    w_gates = packed(ctx, weight, *(shape[::-1] if transposed else shape), transposed)
-    return w_gates, packed(ctx, weight, d, d, transposed, start=product(shape))
-
-
 @jit.kernel(ops.gru)
 def gru(ctx: jit.Context) -> None:
     hidden, gates, kind = ctx.output("Hidden"), ctx.output("Gates"), _gru_cell(ctx)
     steps, d, given = CellSteps(ctx, hidden), hidden.width, (ctx.input("Input"), ctx.optional("Bias"))
-    (w_gates, w_candidate), state = _gru_panels(ctx, d, False), steps.prefix(steps.state("H0"))
+    w_gates, w_candidate, state = steps.matrix(2), steps.matrix(1, skipped=2), steps.prefix(steps.state("H0"))
     with steps.each(gates, hidden) as at:
         recurrent, reset_state = steps.multiply(state, w_gates, product([2, d])), steps.temporary(hidden)
         gru_gates(at, recurrent, state, reset_state, *given, gates, kind)
@@ -127,7 +120,7 @@ def gru(ctx: jit.Context) -> None:
 def gru_grad(ctx: jit.Context) -> None:
     hidden, d_x, d_weight = ctx.input("Hidden"), input_grad(ctx), ctx.grad("Weight")
     steps, d, both = CellSteps(ctx, hidden, backward=True), hidden.width, product([2, hidden.width])
-    w_gates, w_candidate = _gru_panels(ctx, d, True)
+    w_gates, w_candidate = steps.matrix(2), steps.matrix(1, skipped=2)
     parts = steps.state(), steps.state()  # of the state's gradient: the second comes through the gates
     previous = d_weight and ctx.temporary([hidden.rows, both], d_x.dtype)  # h, then r * h
     shared = steps.initial("H0"), ctx.input("Gates"), hidden, d_x, steps.time, steps.direction, _gru_cell(ctx)

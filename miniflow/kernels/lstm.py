@@ -12,7 +12,6 @@ from miniflow.kernels.cells import (
     slope,
     state_before,
 )
-from miniflow.kernels.panels import packed
 from miniflow.kernels.products import gemm
 from miniflow.ops import recurrent as ops
 
@@ -82,11 +81,12 @@ def _lstm_cell(ctx: jit.Context) -> Cell:
 @jit.kernel(ops.lstm)
 def lstm(ctx: jit.Context) -> None:
     x, hidden = ctx.input("Input"), ctx.output("Hidden")
-    steps, panels = CellSteps(ctx, hidden), packed(ctx, ctx.input("Weight"), hidden.width, x.width, False)
+    steps = CellSteps(ctx, hidden)
+    weight = steps.matrix(4)
     state, memory = (steps.prefix(steps.state(slot)) for slot in ("H0", "C0"))
     outputs = ctx.output("Gates"), hidden, ctx.output("Cell")
     with steps.each(*outputs) as at:
-        recurrent = steps.multiply(state, panels, x.width)
+        recurrent = steps.multiply(state, weight, x.width)
         lstm_step(at, recurrent, state, memory, x, ctx.optional("Bias"), *outputs, _lstm_cell(ctx))
 
 
@@ -94,7 +94,7 @@ def lstm(ctx: jit.Context) -> None:
 def lstm_grad(ctx: jit.Context) -> None:
     gates, hidden, d_x = ctx.input("Gates"), ctx.input("Hidden"), input_grad(ctx)
     steps = CellSteps(ctx, hidden, backward=True)
-    panels = packed(ctx, ctx.input("Weight"), gates.width, hidden.width, True)
+    weight = steps.matrix(4)
     d_h0, d_c0, initial = steps.state(), steps.state(), [*map(steps.initial, ("H0", "C0"))]
     previous = ctx.grad("Weight") and ctx.temporary(hidden.dims, hidden.dtype)
     with steps.each(d_x, previous) as at:
@@ -102,7 +102,7 @@ def lstm_grad(ctx: jit.Context) -> None:
         known = gates, hidden, ctx.input("Cell"), ctx.grad("Hidden"), ctx.grad("Cell")
         settings = steps.time, steps.direction, _lstm_cell(ctx)
         lstm_step_grad(at, d_state, d_memory, d_gates, *initial, *known, d_x, previous, *settings)
-        steps.multiply(d_gates, panels, d_state)
+        steps.multiply(d_gates, weight, d_state)
     steps.put(d_h0, ctx.grad("H0"))
     steps.put(d_c0, ctx.grad("C0"))
     gemm(ctx, previous, d_x, ctx.grad("Weight"), trans_x=True)

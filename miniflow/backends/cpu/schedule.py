@@ -9,7 +9,7 @@ import numpy as np
 from miniflow.backends.cpu import pool
 from miniflow.backends.cpu.product import ROWS
 from miniflow.backends.cpu.tape import THREAD_WORK
-from miniflow.compiler.nodes import Group, Loop, Source, Task
+from miniflow.compiler.nodes import Group, Source, Task
 from miniflow.compiler.schedule import Item, Schedule, count_below
 from miniflow.compiler.sums import Accumulator, Sums
 from miniflow.core.dims import ONE, Dim, as_dim, product
@@ -107,7 +107,7 @@ class CpuSchedule(Schedule):
 
     def blocks(self, emit: Callable[[Item], None]) -> None:
         if self.group.loop:
-            self.steps(self.group.loop, emit)
+            self.steps(self.group.loop, self.loop_block, emit)
             return
         b, rows = self.b, self.symbols.size(self.group.rows)
         flat = any(launch.kind == "flat" for launch in self.group.launches)
@@ -118,20 +118,6 @@ class CpuSchedule(Schedule):
         )
         with b.loop(first, last, self.block_rows) as start:
             emit(Item(start, b.let(apply("min", start + self.block_rows, last))))
-
-    def steps(self, loop: Loop, emit: Callable[[Item], None]) -> None:
-        """A chunk is one block of sequences. Its items are those still running, at each step in turn."""
-        assert loop.running
-        b, symbols = self.b, self.symbols
-        whole, size = symbols.whole(loop.running.lengths), symbols.size(self.loop_block)
-        lengths, first = Region(whole.buffer, whole.offset, None, whole.size), b.let(CHUNK * size)
-        last, end = b.let(apply("min", first + size, whole.size)), b.variable(first + 1)
-        longest = b.load(lengths, first)
-        with b.loop(0, longest) as done:
-            time = symbols.parameters[loop.time] = b.let(longest - done if loop.backward else done + 1)
-            b.assign(end, symbols.call(_running_end, lengths, end, last, time))
-            emit(Item(first, b.let(end)))
-        del symbols.parameters[loop.time]
 
     def sequences(self, emit: Callable[[Item], None]) -> None:
         """Chunks get equal shares of rows plus sequences, however the lengths fall."""
@@ -257,17 +243,6 @@ def _joining_routine(dtype: str) -> Routine:
 def _next_run(keys: Shared, start: int) -> int:
     """The first position from `start` on at which a new id begins."""
     return count_below(keys, len(keys), keys[start - 1] | ROW_MASK, 0) if 0 < start < len(keys) else start
-
-
-@helper
-def _running_end(lengths: Shared, guess: int, last: int, time: int) -> int:
-    """Where a block's sequences of at least this length end. Its first one is among them."""
-    end = guess
-    while end < last and lengths[end] >= time:
-        end += 1
-    while lengths[end - 1] < time:
-        end -= 1
-    return end
 
 
 @helper

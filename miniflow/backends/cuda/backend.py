@@ -30,6 +30,7 @@ class CudaBackend(Backend):
     passes = (split_groups,)
     schedule = TeamSchedule
     gather_waves = staticmethod(waves.gather_waves)
+    runs_loops = True
 
     def __init__(self, gpu: Gpu) -> None:
         self.device = gpu

@@ -60,6 +60,11 @@ class TeamSchedule(Schedule):
         size = total(product([term.factor, *(term.lengths or [launch.rows.parent])]).dense for term in terms)
         return replace(symbols.temporary([size], dtype), offset=self.b.let(start))
 
+    def item_scratch(self, width: Dim, dtype: str) -> Region | None:
+        """What a loop's step computes on the way stays in shared memory."""
+        local = self.group.loop and self.symbols.local(product([self.teams.step, width]), dtype)
+        return replace(local, width=self.symbols.width(width)) if local else None
+
     @property
     def largest_block(self) -> Dim:
         return self.teams.step
@@ -104,6 +109,9 @@ class TeamSchedule(Schedule):
         return [first, self.b.let(apply("min", first + step, count))]
 
     def blocks(self, emit: Callable[[Item], None]) -> None:
+        if self.group.loop:
+            self.steps(self.group.loop, self.teams.step, emit)
+            return
         first, last = self.share(self.symbols.size(self.group.rows))
         with self.b.when(apply("lt", first, last)):
             emit(Item(first, last))
@@ -140,7 +148,9 @@ class TeamSchedule(Schedule):
 def split_groups(graph: Graph) -> Graph:
     """Cut groups wherever they need whole sequences, so that their row loops can be shared out by rows."""
     return graph.with_nodes(
-        part for node in graph.nodes for part in (parts_of(node) if isinstance(node, Group) else [node])
+        part
+        for node in graph.nodes
+        for part in (parts_of(node) if isinstance(node, Group) and not node.loop else [node])
     )
 
 

@@ -19,6 +19,7 @@ RESIDENT = 2**18  # about as many threads as a large GPU runs at once
 MAX_PARTIALS = 2**22  # elements in all chunks' totals for one Sum
 MAX_SCRATCH = 2**26  # elements in all chunks' scratch, where only a run knows its size
 BLOCK_ROWS = 16  # that a team takes through a `per_block` body
+LOOP_ROWS = 4  # sequences that a team takes through a loop with products: few, so that a step is quick
 FAN = 128  # how many chunks' sums one team joins
 
 
@@ -72,7 +73,9 @@ def teams_of(group: Group) -> Teams:
     # Items are rows; sequences, for a per-sequence body; or both, where rows are summed by sequence.
     counts = [as_dim(0) if "sequence" in kinds else rows, rows.parent if group.items == "sequences" else 0]
     partials = [operand.tensor.size for operand in group.operands if operand.role is Sum]
-    if kinds == {"flat"}:  # a multiple of the vector, so that chunks start aligned
+    if group.loop:
+        least = most = LOOP_ROWS if group.has_blocks else 1
+    elif kinds == {"flat"}:  # a multiple of the vector, so that chunks start aligned
         width = max(launch.shape[0].size or 1 for launch in group.launches)
         least = most = vector * (2 * MAX_TEAM // width)
     elif group.has_blocks:
