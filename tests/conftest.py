@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections import Counter, defaultdict
 
+import emulator
 import pytest
 from fuzzing import outcomes
 
@@ -53,17 +54,12 @@ def has_gpu():
 
 
 @pytest.fixture
-def emulated(monkeypatch):
+def emulated():
     """Puts the emulator in CuPy's place, and returns it."""
     if sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("the CUDA emulator needs g++ on Linux")
-    from emulator import cupy, machine
-
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
-    monkeypatch.setattr("miniflow.kernels.cudnn.library", lambda: machine.support_library("cudnn.cpp"))
-    machine.machine().reset()
-    yield cupy
-    cupy.synchronize()  # a fault in a kernel that nothing waited for
+    with emulator.installed() as cupy:
+        yield cupy
 
 
 def device_name(request):

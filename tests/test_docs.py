@@ -14,10 +14,7 @@ from tiny_encoders import stand_ins
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 RELEASED = sorted((ROOT / "tests/released_docs").glob("*.md"))  # the Python blocks of release 0.1.0's pages
 OPTIONAL = re.compile(r"^(?:import|from) (torch|polars|pandas|datasets)\b", re.MULTILINE)
-EMULATE = (
-    f"import sys; sys.path.append({str(ROOT / 'tests')!r}); "
-    "import emulator.cupy; sys.modules['cupy'] = emulator.cupy"
-)
+EMULATE = f"import sys; sys.path.append({str(ROOT / 'tests')!r}); import emulator; emulator.install()"
 
 
 def code(page, count):

@@ -1,14 +1,15 @@
 """What a device's back end provides."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from miniflow.compiler import lowering
 from miniflow.compiler.graph import Pass
 from miniflow.compiler.nodes import Group, Task, Wave
 from miniflow.compiler.schedule import Schedule
 from miniflow.core.device import Device
+from miniflow.core.dtypes import Array
 from miniflow.jit.tree import Routine
 
 # A frame's first words: the code of a failed `require` and its two values, then where a tape stopped.
@@ -17,6 +18,9 @@ FAILURE, RESUME, HEADER = 0, 3, 4
 
 class Frame(Protocol):
     """One block of int64 words, which holds every size, address and number that a plan's tasks take."""
+
+    # By the code of a failure, what to call with its two values. If that returns, the tape is called again.
+    handlers: list[Callable[[int, int], object]]
 
     @property
     def memory(self) -> memoryview: ...
@@ -27,11 +31,46 @@ class Frame(Protocol):
 
 
 @dataclass(eq=False)
+class HostWave(Wave):
+    """Its tasks compute or test sizes. Each is one chunk, and runs on the CPU whatever the plan's device."""
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """A feed or offsets, by the words of the frame that describe it."""
+
+    source: int  # its address on the host, or 0 if it is on the device already
+    target: int  # where its address on the device belongs
+    axes: tuple[int, ...]
+    item_size: int
+    is_offsets: bool  # then there is one more element than `axes` says
+
+
+@dataclass(eq=False)
+class Upload:
+    """Part of a tape that sends arrays to a device whose arrays are not NumPy's."""
+
+    items: list[Transfer]
+    block: Array = None  # in which the back end has put them
+
+
+@dataclass(eq=False)
 class While:
     """Part of a tape that is played again and again, for as long as a word of the frame is not 0."""
 
     word: int
-    waves: "Sequence[Wave | While]"
+    waves: "Sequence[Command]"
+
+
+Command: TypeAlias = Wave | Upload | While
+
+
+def waves_in(commands: Iterable[Command]) -> Iterator[Wave]:
+    for command in commands:
+        if isinstance(command, While):
+            yield from waves_in(command.waves)
+        elif isinstance(command, Wave):
+            yield command
 
 
 class Backend:
@@ -53,9 +92,13 @@ class Backend:
     def tape(self, waves: Sequence[Wave], frame: Frame) -> Callable[[], object]:
         """A function that runs these waves in turn, up to the first failure, which it leaves in the frame.
 
-        On a device with NumPy arrays, its next call must resume after the task that failed.
+        Its next call must resume after the task that failed.
         """
         raise NotImplementedError
+
+    def start(self) -> list[Callable[[], object]]:
+        """What a run must call before any of the tapes."""
+        return []
 
     def wait(self) -> list[Callable[[], object]]:
         """What must be called before the frame shows the failures of the tapes made so far."""

@@ -69,13 +69,14 @@ class Device:
         result[...] = to_host(array)
         return result
 
-    def uploader(self) -> Callable[[Array], Array]:
-        """Like `place`, for one input that changes on every run. A result lasts until the next call."""
-        return self.place
-
 
 def to_host(array: Array) -> np.ndarray:
-    return array if isinstance(array, np.ndarray) else array.get()
+    if isinstance(array, np.ndarray):
+        return array
+    try:
+        return array.get()
+    except RuntimeError as error:  # a run may return before its kernels end
+        raise DeviceError(f"the GPU failed: {error}") from error
 
 
 CPU = Device()

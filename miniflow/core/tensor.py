@@ -202,7 +202,7 @@ class LoDTensor:
 
     def tolist(self) -> Any:
         """The values as lists, nested by sequence."""
-        items = self.data.tolist()
+        items = to_host(self.data).tolist()
         for offsets in reversed(self._lod):
             items = [items[start:stop] for start, stop in pairwise(offsets.tolist())]
         return items
@@ -220,7 +220,7 @@ class LoDTensor:
     def __float__(self) -> float:
         if self.data.size != 1:
             raise WrongTypeError(f"only a tensor of one element is a number, but the shape is {self.shape}")
-        return float(self.data.item())
+        return float(to_host(self.data).item())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.data, self._lod)

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from miniflow.core.device import CPU, Device
 from miniflow.core.dtypes import Array, as_array
 from miniflow.core.errors import InvalidError, MiniflowError
 from miniflow.core.lod import LoD
@@ -18,7 +19,7 @@ class Feed:
         self.variable, self.storage, self.frame = variable, storage, frame
         self.name, self.dtype = variable.name, np.dtype(variable.dtype)
         frame.slot(storage)
-        self.holds, self.upload = frame.device.holds, frame.device.uploader()
+        self.on_host = frame.host_slot(storage)
         levels = variable.rows.levels if variable.dims else ()
         self.set_levels = [frame.offsets_setter(level) for level in levels]
         self.sequences = frame.slot(levels[0].parent) if levels else 0
@@ -28,13 +29,20 @@ class Feed:
         value = self.frame.fed[self.name]
         array, lod = (value.data, value._lod) if type(value) is LoDTensor else (value, ())
         try:
-            if not (self.holds(array) and array.dtype is self.dtype):
+            if not (self.home_of(array).holds(array) and array.dtype is self.dtype):
                 array, lod = self.converted(value)
             self.bind_sizes(array.shape, lod)
         except MiniflowError as error:
             raise error.at(f"feed {self.name!r} (declared at {self.variable.location})") from None
-        self.frame.set_array(self.storage, array)
+        if isinstance(array, np.ndarray):  # the tape uploads it, if the device is not the host
+            self.frame.arrays[self.storage], self.frame.words[self.on_host] = array, CPU.address(array)
+        else:
+            self.frame.words[self.on_host] = 0
+            self.frame.set_array(self.storage, array)
         self.frame.fed[self.name] = LoDTensor.trusted(array, lod)  # binding it again converts nothing
+
+    def home_of(self, array: Array) -> Device:
+        return CPU if isinstance(array, np.ndarray) else self.frame.device
 
     def converted(self, value: Any) -> tuple[Array, LoD]:
         if self.set_levels and isinstance(value, list | tuple):
@@ -43,7 +51,7 @@ class Feed:
         array = as_array(array, self.dtype)
         if array.shape == (0,) and len(self.axes) > 1:  # an empty list cannot show its width
             array = array.reshape(0, *(size or 0 for size, _ in self.axes[1:]))
-        return self.upload(array), lod
+        return self.home_of(array).place(array), lod
 
     def from_lists(self, nested: Any) -> LoDTensor:
         """Lists for a ragged variable are its sequences, if they nest deeply enough to be."""

@@ -1,14 +1,14 @@
 """The frame: every size, address and number that a plan's routines read, in one block of words."""
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
-from miniflow.backends.backend import FAILURE, HEADER
+from miniflow.backends.backend import FAILURE, HEADER, Transfer, Upload
 from miniflow.compiler.nodes import FirstFailure, Number, Source, Task, WithLoD
 from miniflow.core.device import CPU, Device, to_host
 from miniflow.core.dims import Dim, OffsetsOf
@@ -30,7 +30,8 @@ class Frame:
         self.offsets: dict[Dim, Offsets] = {}  # on the host; writable where native code fills them
         # By the code that a task reports, what to call with its two values. If it returns, all is well.
         self.handlers: list[Callable[[int, int], object]] = [lambda *_: None]
-        self._copies: dict[OffsetsOf | Storage, Array] = {}  # what has crossed between host and device
+        self._copies: dict[Storage, Array] = {}  # on the host, of tensors that sizes depend on
+        self._uploads: dict[Storage, Upload] = {}  # of the feeds
         self._slots: dict[object, int] = {}
         self._task_slots: dict[Task, list[int]] = {}
 
@@ -55,7 +56,7 @@ class Frame:
         return self._slots[source]
 
     def host_slot(self, source: OffsetsOf | Storage) -> int:
-        """The word that holds the address on the host of some offsets, or of a tensor's copy."""
+        """The word that holds the address on the host of some offsets, a feed or a tensor's copy."""
         if self.device.xp is np:
             return self.slot(source)
         if ("host", source) not in self._slots:
@@ -88,13 +89,11 @@ class Frame:
         self.words[self._slots[storage]] = self.device.address(array)
 
     def offsets_setter(self, dim: Dim) -> Callable[[Offsets], None]:
-        size, on_host, uploads = self.slot(dim), self.host_slot(dim.offsets), self.uploads(dim)
+        size, on_host = self.slot(dim), self.host_slot(dim.offsets)
 
         def set_offsets(offsets: Offsets) -> None:
             self.offsets[dim] = offsets
             self.words[size], self.words[on_host] = offsets.item(-1), CPU.address(offsets)
-            for upload in uploads:
-                upload()
 
         return set_offsets
 
@@ -103,20 +102,23 @@ class Frame:
         held = self.offsets[dim]
         return frozen(held[: self.words[self.slot(dim.parent)] + 1]) if held.flags.writeable else held
 
-    def uploads(self, dim: Dim) -> list[Callable[[], None]]:
-        """What sends offsets to the device, unless that is the host."""
+    def uploads(self, levels: Iterable[Dim], feeds: Iterable[Storage] = ()) -> list[Upload]:
+        """What sends these feeds to the device, and those of these offsets that a task takes."""
         if self.device.xp is np:
             return []
-        send, slot, sent = self.device.uploader(), self.slot(dim.offsets), None
+        upload = Upload([])
 
-        def upload() -> None:
-            nonlocal sent
-            if (offsets := self.read_offsets(dim)) is not sent:
-                sent = None  # until the copy is whole
-                self._copies[dim.offsets] = copy = send(offsets)
-                self.words[slot], sent = self.device.address(copy), offsets
+        def add(source: OffsetsOf | Storage, dims: Sequence[Dim], dtype: str) -> None:
+            words = self.host_slot(source), self.slot(source), tuple(map(self.slot, dims))
+            upload.items.append(Transfer(*words, np.dtype(dtype).itemsize, isinstance(source, OffsetsOf)))
 
-        return [upload]
+        for level in dict.fromkeys(levels):
+            if level.offsets in self._slots:
+                add(level.offsets, [level.parent], "int64")
+        for storage in feeds:
+            add(storage, storage.dims, storage.dtype)
+            self._uploads[storage] = upload
+        return [upload] if upload.items else []
 
     def downloads(self, tensor: Tensor) -> list[Callable[[], None]]:
         """What brings a tensor to the host, unless it is there."""
@@ -142,7 +144,16 @@ class Frame:
 
     def host_getter(self, item: object) -> Callable[[], Any]:
         get = self.getter(item)
-        return (lambda: to_host(get())) if isinstance(item, Tensor) and self.device.xp is not np else get
+        if not isinstance(item, Tensor) or self.device.xp is np:
+            return get
+        arrays, storage, shape = self.arrays, item.storage, self.sizes(item.dims)
+
+        def on_host() -> np.ndarray:
+            if isinstance(fed := arrays[storage], np.ndarray):  # so there is no need to wait for the device
+                return CPU.view(fed, shape(self.words), fed.dtype)
+            return to_host(get())
+
+        return on_host
 
     def getter(self, item: object) -> Callable[[], Any]:
         """A function that gives the current value of a call's argument."""
@@ -158,12 +169,22 @@ class Frame:
                 if read_only and self.device.xp is np:
                     return lambda: LoDTensor.trusted(_read_only(data()), self.lod(tensor.dims))
                 return lambda: LoDTensor.trusted(data(), self.lod(tensor.dims))
+            case Tensor(storage, dims) if storage in self._uploads:
+                view, shape, dtype = self.device.view, self.sizes(dims), np.dtype(storage.dtype)
+                return lambda: view(self._on_device(storage), shape(words), dtype)
             case Tensor(storage, dims):
                 if dims == storage.dims and storage.kind not in ("temporary", "table"):
                     return partial(arrays.__getitem__, storage)
                 view, shape, dtype = self.device.view, self.sizes(dims), np.dtype(storage.dtype)
                 return lambda: view(arrays[storage], shape(words), dtype)
         return lambda: item
+
+    def _on_device(self, feed: Storage) -> Array:
+        """An array that starts with this feed."""
+        if not isinstance(array := self.arrays[feed], np.ndarray):
+            return array
+        block = self._uploads[feed].block
+        return block[self.words[self.slot(feed)] - self.device.address(block) :]
 
 
 def _fail(operation: object, message: str, first: int, second: int) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from miniflow.backends.cpu import objects, run
+from miniflow.core.dims import Dim
 from miniflow.runtime.feeds import Feed
 from miniflow.runtime.frame import Frame
 from miniflow.runtime.memory import Fetch, Result
@@ -22,18 +23,19 @@ Step = Callable[[], object]
 
 
 def joined(frame: Frame, steps: Sequence[Step]) -> list[Step]:
-    """Only plain Python stays apart. It needs NumPy arrays, and a GIL to guard them."""
-    if frame.device.xp is not np or not getattr(sys, "_is_gil_enabled", lambda: True)():
+    """Only plain Python stays apart, and the making of a GPU's arrays. It needs a GIL to guard objects."""
+    if not getattr(sys, "_is_gil_enabled", lambda: True)():
         return list(steps)
     calls: list[Step] = []
-    for is_known, group in groupby(steps, lambda s: isinstance(s, Feed | Result | Fetch) or _is_tape(s)):
+    known = (Feed, Result, Fetch) if frame.device.xp is np else Feed
+    for is_known, group in groupby(steps, lambda step: isinstance(step, known) or _is_tape(step)):
         alike = list(group)
         calls += [_native(frame, alike)] if is_known else alike
     return calls
 
 
 def _is_tape(step: Step) -> bool:
-    """Whether it is what `CpuBackend.tape` returns: a C function, applied to a block of words."""
+    """Whether it is a native tape: a C function, applied to a block of words."""
     return isinstance(step, partial) and isinstance(step.func, ctypes.CFUNCTYPE(None))
 
 
@@ -77,7 +79,7 @@ def _record(frame: Frame, step: Any) -> list[int]:
             ]
 
     def word(source: Any) -> int:
-        return _address(frame, frame.slot(source))
+        return _address(frame, frame.slot(source) if isinstance(source, Dim) else frame.host_slot(source))
 
     storage, dtype = step.storage, np.dtype(step.storage.dtype)  # NumPy never frees its built-in dtypes
     levels = dims[0].levels if dims and kind != run.RESULT else ()

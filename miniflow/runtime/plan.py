@@ -7,8 +7,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from miniflow.backends.backend import FAILURE, RESUME, Backend, While
-from miniflow.backends.cpu.backend import CPU_BACKEND
+from miniflow.backends.backend import FAILURE, RESUME, Backend, Command, Upload, While
 from miniflow.compiler.graph import Graph
 from miniflow.compiler.nodes import Bind, Call, Loop, Repeat, Wave, commits, dims_of, loop_spans
 from miniflow.core.dims import Dim
@@ -24,9 +23,9 @@ from miniflow.runtime.frame import Frame
 from miniflow.runtime.loops import Repeated, loop_actions, repeat_calls
 from miniflow.runtime.memory import Fetch, Layout, Result, Table, Workspace, fixed_bytes, room_for_offsets
 from miniflow.runtime.native_run import joined
-from miniflow.runtime.sizes import HostWave, comparison, computation
+from miniflow.runtime.sizes import comparison, computation
 
-Action = Wave | Call | Repeated | Callable[[], object]
+Action = Wave | Upload | Call | Repeated | Callable[[], object]
 
 
 @dataclass
@@ -71,7 +70,14 @@ class Plan:
         self.twins: dict[Workspace, Plan] = {}
         self.graph: Graph | None = None
         fetches = [Fetch(frame, result) for result in graph.results]
-        self.calls: list[Callable[[], object]] = [*self.feeds, *early, *self._calls(actions), *fetches]
+        tapes = self._calls(actions)
+        self.calls: list[Callable[[], object]] = [
+            *self.backend.start(),
+            *self.feeds,
+            *early,
+            *tapes,
+            *fetches,
+        ]
         self._runs = 0  # up to 2. The second joins the calls, which a single run would not repay.
 
     def __del__(self) -> None:
@@ -137,7 +143,7 @@ class Plan:
         open_loops: list[tuple[Loop, int]] = []  # each with the place of its step's first action
         for node in graph.nodes:
             if isinstance(node, Bind):
-                actions += self._binding(node, graph) + reserving[sizes.stages.index(node)]
+                actions += self._binding(node, graph, lifetimes) + reserving[sizes.stages.index(node)]
             elif isinstance(node, Loop):
                 open_loops.append((node, len(actions)))
             elif isinstance(node, Repeat):
@@ -147,14 +153,20 @@ class Plan:
                 actions.append(self._caller(node) if isinstance(node, Call) else node)  # type: ignore[arg-type]
         return early, actions
 
-    def _binding(self, stage: Bind, graph: Graph) -> list[Action]:
+    def _binding(self, stage: Bind, graph: Graph, storages: Iterable[Storage]) -> list[Action]:
+        """A stage's offsets go to the device together, and the first stage's with the feeds."""
         actions: list[Action] = []
         for item in stage.items:
             if not isinstance(item, Dim):
                 actions.append(comparison(self.frame, item))
             elif not item.copy_of:
                 actions += computation(self.frame, item, graph.sizes.sources(item), room_for_offsets)
-        return actions
+        levels = [item for item in stage.items if isinstance(item, Dim) and item.ragged]
+        if stage is not graph.sizes.stages[0]:
+            return [*actions, *self.frame.uploads(levels)]
+        fed = (v for v in graph.tensors if v in graph.sizes.feeds and v.dims)
+        levels += [level for variable in fed for level in variable.rows.levels]
+        return [*actions, *self.frame.uploads(levels, [s for s in storages if s.kind == "feed"])]
 
     def _caller(self, call: Call) -> Call:
         function, getters, operation = (
@@ -162,35 +174,33 @@ class Plan:
             [*map(self.frame.getter, call.arguments)],
             call.operation,
         )
+        synchronize = self.frame.device.synchronize
 
         def run() -> None:
             try:
                 function(*[get() for get in getters])
             except Exception as error:
+                synchronize()  # raises a fault of earlier work, which this call may only have run into
                 raise blamed(error, operation)  # noqa: B904
 
         return Call(run, (), call.reads, call.writes, operation, call.harmless)
 
     def _calls(self, actions: list[Action], is_step: bool = False) -> list[Callable[[], object]]:
-        """Consecutive waves of one back end become a tape. It shares the frame, so that must be complete."""
+        """Consecutive waves become a tape. It shares the frame, so that must be complete."""
         backend, calls, commit = self.backend, list[Callable[[], object]](), None
-
-        def backend_of(action: Action) -> Backend | None:
-            on_host = isinstance(action, HostWave) and backend.device.xp is not CPU_BACKEND.device.xp
-            return CPU_BACKEND if on_host else backend if isinstance(action, Wave | While) else None
 
         def taped(action: Any) -> Any:
             if not (isinstance(action, Repeated) and backend.runs_loops):
                 return action
             step = [*map(taped, action.actions)]
-            return While(action.word, step) if all(backend_of(part) is backend for part in step) else action
+            return While(action.word, step) if all(isinstance(part, Command) for part in step) else action
 
-        for runner, run in groupby(map(taped, actions), backend_of):
+        for on_tape, run in groupby(map(taped, actions), lambda action: isinstance(action, Command)):
             alike: list[Any] = list(run)
-            if runner:
+            if on_tape:
                 writes_state = any(commits(wave) for wave in alike if isinstance(wave, Wave))
                 commit = len(calls) if commit is None and writes_state else commit
-                calls.append(runner.tape(alike, self.frame))
+                calls.append(backend.tape(alike, self.frame))
                 continue
             for action in alike:
                 if isinstance(action, Repeated):

@@ -3,13 +3,13 @@
 import inspect
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from miniflow.backends.backend import HostWave
 from miniflow.backends.cpu.sizes import OFFSETS, equal_offsets, is_own, routine_of
-from miniflow.compiler.nodes import Agreement, Task, Wave
+from miniflow.compiler.nodes import Agreement, Task
 from miniflow.core.dims import ONE, Check, Dim, OffsetsOf, as_dim
 from miniflow.core.dtypes import as_array
 from miniflow.core.errors import InvalidError, blamed
@@ -17,12 +17,6 @@ from miniflow.core.lod import Offsets, check_offsets, frozen, lengths_of, offset
 from miniflow.jit.tensor import Tensor
 from miniflow.jit.tree import Routine
 from miniflow.runtime.frame import Frame
-
-
-@dataclass(eq=False)
-class HostWave(Wave):
-    """It runs on the CPU, whatever the plan's device."""
-
 
 Action = HostWave | Callable[[], object]
 
@@ -92,7 +86,7 @@ def computation(
     if not dim.ragged:
         return [*downloads, _on_tape(frame, routine, sources, slot, bind_size)]
     task = _on_tape(frame, routine, [*sources, dim.offsets], slot, fill_offsets)
-    return [*downloads, find_memory(frame, dim), task, *frame.uploads(dim)]
+    return [*downloads, find_memory(frame, dim), task]
 
 
 def _once(frame: Frame, bind: Callable[[], None]) -> HostWave:

@@ -4,6 +4,7 @@ import inspect
 from types import SimpleNamespace
 
 import pytest
+from emulator import driver
 from paddle_cases import CASES, assert_matches_paddle
 from support import ragged
 
@@ -58,11 +59,11 @@ def test_fault_in_a_launch_size(monkeypatch):
     ],
     ids=["missing barrier", "divergent shuffle", "misaligned vector", "stray load", "wide shift"],
 )
-def test_faults_that_may_leave_results_right(right, wrong, report, plant, emulated):
+def test_faults_that_may_leave_results_right(right, wrong, report, plant):
     plant(right, wrong)
-    with pytest.raises(RuntimeError, match=report):
+    with pytest.raises(mf.MiniflowError, match=report):
         mf.evaluate(L.sequence_softmax, ragged([[0] * 1001, [0] * 5]), device="cuda").tolist()
-    emulated.machine.machine().reset()
+    driver.call("reset")
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,7 @@ from support import ranker
 
 import miniflow as mf
 from miniflow.backends import cache
-from miniflow.backends.cuda import backend, emit, nvrtc
+from miniflow.backends.cuda import commands, emit, nvrtc
 from miniflow.testing.references import known
 from miniflow.testing.sampling import Case
 from miniflow.testing.trial import Trial
@@ -56,7 +56,7 @@ def sources(emulated, monkeypatch):
     """Collects the C++ of the plans that a test makes, and compiles none of it for the emulator."""
     found, source = [], emit.source
     monkeypatch.setattr(emit, "source", lambda kernel: found.append(source(kernel)) or found[-1])
-    monkeypatch.setattr(backend.Tape, "load", lambda *_: None)
+    monkeypatch.setattr(commands, "load", lambda *_: None)
     return found
 
 

@@ -1,12 +1,13 @@
 """The CUDA back end round its kernels: errors, feeds, launches and waiting."""
 
 import contextlib
-import ctypes
 import signal
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
+from emulator.counting import counted
 from numpy.testing import assert_allclose, assert_array_equal
 from support import ragged, ranker, ranker_batch, run_python
 
@@ -30,7 +31,7 @@ def test_the_cpu_never_imports_cupy():
 
 @pytest.mark.parametrize("name", ["gpu", "cuda:", "cuda:-1", "CUDA", None])
 def test_unknown_device(name):
-    with pytest.raises(mf.MiniflowError, match="'cpu', 'interpreter', .*'cuda' or 'cuda:N'"):
+    with pytest.raises(mf.MiniflowError, match=r"'cpu', 'interpreter', .*'cuda' or 'cuda:N'"):
         mf.Executor(name)
 
 
@@ -125,32 +126,13 @@ def test_plain_kernels_never_run_after_a_bad_id(cuda):
     assert not calls
 
 
-def launches(cupy):
-    return ctypes.c_int64.in_dll(cupy.machine.machine(), "launches").value
-
-
 @pytest.mark.cuda_emulated
 def test_launches_do_not_grow_with_the_batch(emulated):
     with mf.Program() as program:
         out = L.sequence_softmax(mf.data("x", [-1], lod_level=1))
     executor = mf.Executor("cuda")
     for count in (1, 500):
-        before = launches(emulated)
-        executor.run(program, {"x": ragged([[1, 2]] * count)}, [out])
-        assert launches(emulated) == before + 1
-
-
-@pytest.mark.cuda_emulated
-def test_a_step_waits_once_and_only_for_ids(emulated, monkeypatch):
-    from miniflow.backends.cuda.backend import Status
-
-    waits, read = [], Status.read
-    monkeypatch.setattr(Status, "read", lambda status: waits.append(read(status)))
-    mf.evaluate(lambda x: L.sequence_softmax(L.fc(x, 1)), ragged([[[1, 2]]]), device="cuda")
-    assert not waits
-    program, loss = ranker()
-    mf.Executor("cuda").run(program, ranker_batch(np.random.default_rng(0), 3), [loss])
-    assert len(waits) == 1
+        assert counted(partial(executor.run, program, {"x": ragged([[1, 2]] * count)}, [out])).launches == 1
 
 
 def test_interrupts_leave_whole_steps(cuda):

@@ -4,6 +4,7 @@ import os
 import sys
 from functools import partial
 
+import emulator
 import numpy as np
 import pytest
 from mpi_jobs import launch, needs_mpi, succeeds
@@ -163,9 +164,7 @@ def test_rank_0_sets_the_state_and_ranks_share_the_cores(tmp_path):
 
 def job_on_cuda(emulate):
     if emulate == "True":
-        from emulator import cupy
-
-        sys.modules["cupy"] = cupy
+        emulator.install()
     rng = np.random.default_rng(0)
     assert_matches_one_process(ranker, mf.optimizer.SGD, [ranker_batch(rng, 6) for _ in range(4)], "cuda")
 

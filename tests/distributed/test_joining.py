@@ -4,6 +4,7 @@ import sys
 from itertools import pairwise
 from pathlib import Path
 
+import emulator
 import numpy as np
 import pytest
 from mpi_jobs import needs_mpi, succeeds
@@ -149,9 +150,7 @@ def test_in_batch_negatives_are_exact(ranks):
 
 def job_on_cuda(emulate):
     if emulate == "True":
-        from emulator import cupy
-
-        sys.modules["cupy"] = cupy
+        emulator.install()
     job_losses("in-batch negatives", "gathered sequences", "padded and unpadded", device="cuda")
 
 

@@ -1,64 +1,89 @@
 """A stand-in for CuPy's arrays. Like them, these are not NumPy arrays and refuse to mix with any."""
 
 import ctypes
-import weakref
+from collections import deque
 
 import numpy as np
 
-from emulator.machine import machine
+from emulator.driver import call, checked, counts, get_current_stream
 
-_known = set()  # addresses of the allocations that the machine has been told of
+# Of NumPy's attributes and methods, those that CuPy's arrays have too. The first launch nothing.
+VIEWING = ("T", "dtype", "flags", "itemsize", "nbytes", "ndim", "shape", "size", "strides")
+VIEWING += ("ravel", "reshape", "squeeze", "swapaxes", "transpose", "view")
+COMPUTING = ("all", "any", "argmax", "argmin", "argsort", "astype", "clip", "copy", "cumsum", "dot", "fill")
+COMPUTING += (
+    "flatten",
+    "max",
+    "mean",
+    "min",
+    "nonzero",
+    "prod",
+    "repeat",
+    "sort",
+    "std",
+    "sum",
+    "take",
+    "var",
+)
+WAITING = ("argsort", "flatnonzero", "nonzero", "sort", "unique")  # for a size, or inside Thrust
+
+_freed = deque()  # memory that queued work may still use, oldest first
 
 
-class CUDARuntimeError(RuntimeError):
-    status = 700
+class Memory:
+    """An allocation, full of NaN or -1."""
+
+    def __init__(self, size):
+        self.size = 0  # if the next line fails
+        self.bytes = np.empty(size, np.uint8)
+        self.ptr, self.size = self.bytes.ctypes.data, size
+        self.__array_interface__ = self.bytes.__array_interface__
+        ctypes.memset(self.ptr, 0xFF, size)
+        if size:
+            call("add_memory", self.ptr, size)
+
+    def __del__(self):
+        if self.size:
+            _freed.append((self.ptr, call("free_memory", self.ptr), self.bytes))
 
 
-def synchronize():
-    if fault := machine().first_fault():
-        raise CUDARuntimeError(f"the emulator found {fault.decode()}")
+def _allocate(size):
+    while _freed:
+        oldest = _freed.popleft()
+        if not call("reclaim_memory", *oldest[:2]):
+            _freed.appendleft(oldest)
+            break
+    return np.asarray(Memory(size))
 
 
-def _forget(address):
-    _known.discard(address)
-    machine().freed(address)
+def _memory_of(host):
+    while isinstance(host, np.ndarray):
+        host = host.base
+    return host if isinstance(host, Memory) else None
 
 
 class MemoryPointer:
     device_id = 0
 
-    def __init__(self, array):
-        self.mem = array
-        while isinstance(self.mem.base, np.ndarray):
-            self.mem = self.mem.base
-        start = self.mem.ctypes.data
-        self.ptr = array.ctypes.data if self.mem.size else 0
-        self.offset = array.ctypes.data - start
-        if self.mem.size and start not in _known:
-            _known.add(start)
-            machine().allocated(start, self.mem.nbytes)
-            weakref.finalize(self.mem, _forget, start)
-
-    def _fitting(self, size):
-        assert self.offset + size <= self.mem.nbytes
-        return size
-
-    def copy_from_host_async(self, mem, size, stream=None):
-        ctypes.memmove(self.ptr, mem, self._fitting(size))
-
-    def copy_to_host_async(self, mem, size, stream=None):
-        ctypes.memmove(mem, self.ptr, self._fitting(size))
+    def __init__(self, host):
+        self.mem = _memory_of(host)
+        self.ptr = host.ctypes.data if self.mem.size else 0
 
     def memset_async(self, value, size, stream=None):
-        ctypes.memset(self.ptr, value, self._fitting(size))
+        checked("cuMemsetD8Async", self.ptr, value, size, (stream or get_current_stream()).ptr)
 
 
 def wrap(value):
-    if isinstance(value, np.ndarray | np.generic):
-        array = object.__new__(ndarray)
-        array._host = np.asarray(value)
-        return array
-    return tuple(map(wrap, value)) if isinstance(value, tuple) else value
+    """NumPy's result as CuPy's."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return type(value)(map(wrap, value)) if type(value) in (tuple, list) else value
+    array = object.__new__(ndarray)
+    array._host = value
+    if not _memory_of(value):
+        strides = np.empty_like(value).strides
+        array._host = np.ndarray(value.shape, value.dtype, _allocate(value.nbytes), strides=strides)
+        array._host[...] = value
+    return array
 
 
 def unwrap(value):
@@ -71,14 +96,22 @@ def unwrap(value):
 
 def on_device(function):
     """A NumPy function, as CuPy would have it."""
+    name = function.__name__
 
-    def call(*arguments, **keywords):
+    def routine(*arguments, **keywords):
+        arguments, keywords = unwrap(arguments), {key: unwrap(value) for key, value in keywords.items()}
+        index = arguments[-1] if name == "__getitem__" else ()
+        arrays = [
+            part for part in (index if type(index) is tuple else [index]) if isinstance(part, np.ndarray)
+        ]
+        launches = name not in VIEWING and (name != "__getitem__" or arrays)
+        checked("library_call" if launches else "catch_up", get_current_stream().ptr)
+        if name in WAITING or any(part.dtype == bool for part in arrays):
+            get_current_stream().synchronize()
         with np.errstate(all="ignore"):
-            return wrap(
-                function(*unwrap(arguments), **{key: unwrap(value) for key, value in keywords.items()})
-            )
+            return wrap(function(*arguments, **keywords))
 
-    return call
+    return routine
 
 
 class ndarray:
@@ -87,10 +120,10 @@ class ndarray:
 
     def __init__(self, shape, dtype=float, memptr=None):
         if memptr is None:
-            self._host = np.empty(shape, dtype)
-            ctypes.memset(self._host.ctypes.data, 0xFF, self._host.nbytes)  # NaN, or -1
+            self._host = np.ndarray(shape, dtype, _allocate(np.empty(shape, dtype).nbytes))
         else:
-            self._host = np.ndarray(shape, dtype, memptr.mem, memptr.offset)
+            offset = memptr.ptr and memptr.ptr - memptr.mem.ptr
+            self._host = np.ndarray(shape, dtype, np.asarray(memptr.mem), offset)
 
     @property
     def data(self):
@@ -101,14 +134,18 @@ class ndarray:
         return self._host.__array_interface__
 
     def __getattr__(self, name):
-        if name.startswith("_") or name == "ctypes":
-            raise AttributeError(name)
+        if name not in VIEWING + COMPUTING:
+            raise AttributeError(f"the emulator's arrays have no {name!r}; if CuPy's do, add it to arrays.py")
         value = getattr(self._host, name)
         return on_device(value) if callable(value) else wrap(value)
 
     def get(self):
-        synchronize()
+        counts().copies += 1
+        get_current_stream().synchronize()
         return self._host.copy()
+
+    def __len__(self):
+        return len(self._host)
 
     def item(self):
         return self.get().item()
@@ -142,7 +179,7 @@ def _add_operators():
         "lshift",
         "rshift",
     ]
-    others = ["lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert", "len", "getitem", "setitem"]
+    others = ["lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert", "getitem", "setitem"]
     for name in [prefix + name for name in binary for prefix in ("", "r", "i")] + others:
         setattr(ndarray, f"__{name}__", on_device(getattr(np.ndarray, f"__{name}__")))
     for kind in (bool, int, float):
@@ -153,7 +190,12 @@ _add_operators()
 
 
 def array(source, dtype=None, copy=True, order="K", *, blocking=False):
-    result = np.array(source._host if isinstance(source, ndarray) else source, dtype, order=order)
+    if isinstance(source, ndarray):
+        return on_device(np.array)(source, dtype, order=order)
+    result = np.array(source, dtype, order=order)
+    counts().copies += 1
+    if blocking:
+        get_current_stream().synchronize()
     return wrap(result.astype(result.dtype.newbyteorder("="), copy=False))
 
 

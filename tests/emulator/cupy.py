@@ -5,17 +5,71 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from emulator import machine
-from emulator.arrays import CUDARuntimeError, array, asarray, ndarray, on_device, synchronize
+from emulator import driver, machine
+from emulator.arrays import array, asarray, ndarray, on_device
 
 __all__ = ["array", "asarray", "cuda", "empty", "ndarray"]
 
+# NumPy's names that CuPy has too.
+TYPES = ("bool_", "dtype", "float32", "float64", "inf", "int32", "int64", "nan", "newaxis", "pi", "uint8")
+ROUTINES = (
+    "abs",
+    "add",
+    "arange",
+    "argmax",
+    "argsort",
+    "clip",
+    "concatenate",
+    "copyto",
+    "cos",
+    "cumsum",
+    "diff",
+)
+ROUTINES += (
+    "divide",
+    "dot",
+    "exp",
+    "flatnonzero",
+    "full",
+    "full_like",
+    "isfinite",
+    "isnan",
+    "log",
+    "log1p",
+    "max",
+)
+ROUTINES += (
+    "maximum",
+    "mean",
+    "median",
+    "min",
+    "minimum",
+    "multiply",
+    "nonzero",
+    "ones",
+    "ones_like",
+    "repeat",
+)
+ROUTINES += (
+    "searchsorted",
+    "sign",
+    "sin",
+    "sort",
+    "sqrt",
+    "square",
+    "stack",
+    "subtract",
+    "sum",
+    "take",
+    "tanh",
+)
+ROUTINES += ("unique", "where", "zeros", "zeros_like")
+
 
 def __getattr__(name):
-    if name.startswith("_"):
-        raise AttributeError(name)
-    value = getattr(np, name)
-    return on_device(value) if callable(value) and not isinstance(value, type) else value
+    if name not in TYPES + ROUTINES:
+        raise AttributeError(f"the emulator has no cupy.{name}; if CuPy does, add it to emulator/cupy.py")
+    return getattr(np, name) if name in TYPES else on_device(getattr(np, name))
 
 
 def empty(shape, dtype=float):
@@ -27,28 +81,8 @@ def matmul(x, y, *, out=None):
     return on_device(np.matmul)(x, y, out=out)
 
 
-class Stream:
-    ptr = 0
-
-    def record(self, event=None):
-        return event or Event()
-
-    def wait_event(self, event):
-        pass
-
-    def synchronize(self):
-        synchronize()
-
-
-class Event:
-    def __init__(self, block=False, disable_timing=False, interprocess=False):
-        pass
-
-    def record(self, stream=None):
-        pass
-
-    def synchronize(self):
-        synchronize()
+def _synchronize():
+    driver.checked("cuCtxSynchronize")
 
 
 class Device:
@@ -58,7 +92,7 @@ class Device:
         self.id = device or 0
 
     def synchronize(self):
-        synchronize()
+        _synchronize()
 
 
 class Module:
@@ -69,31 +103,23 @@ class Module:
         return SimpleNamespace(ptr=ctypes.addressof(ctypes.c_char.in_dll(self.library, f"{name}_entry")))
 
 
-class PinnedMemoryPointer(bytearray):
-    @property
-    def ptr(self):
-        return ctypes.addressof(ctypes.c_char.from_buffer(self))
-
-
 cuda = SimpleNamespace(
     Device=Device,
-    Event=Event,
+    Event=driver.Event,
     Module=Module,
-    alloc_pinned_memory=PinnedMemoryPointer,
-    Stream=Stream,
-    get_current_stream=lambda: Stream(),
-    driver=SimpleNamespace(
-        CUDADriverError=CUDARuntimeError, ctxGetCurrent=lambda: 0, launchKernel=machine.machine().launch
-    ),
+    alloc_pinned_memory=driver.PinnedMemoryPointer,
+    Stream=driver.Stream,
+    get_current_stream=driver.get_current_stream,
+    driver=SimpleNamespace(CUDADriverError=driver.CUDARuntimeError, ctxGetCurrent=lambda: 0),
     runtime=SimpleNamespace(
-        CUDARuntimeError=CUDARuntimeError,
-        deviceSynchronize=synchronize,
+        CUDARuntimeError=driver.CUDARuntimeError,
+        deviceSynchronize=_synchronize,
         getDevice=lambda: 0,
         getDeviceCount=lambda: 1,
-        setDevice=lambda device: None,
+        setDevice=lambda device: driver.call("make_context_current"),
     ),
     nvrtc=SimpleNamespace(
-        NVRTCError=CUDARuntimeError,
+        NVRTCError=driver.CUDARuntimeError,
         compileProgram=lambda program, options: None,
         createProgram=lambda source, name, headers, include_names: source,
         destroyProgram=lambda program: None,

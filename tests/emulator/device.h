@@ -1,6 +1,8 @@
 // Enough of CUDA C++ for g++ to compile generated kernels. machine.cpp runs them.
 #pragma once
 
+constexpr unsigned MAX_THREADS = 256;  // of a block
+
 struct Coordinates { unsigned x, y; };
 
 extern "C" {
@@ -40,6 +42,7 @@ template <class T> inline T shuffled(unsigned mask, T value, int lane, bool by_x
 // What the machine knows of a kernel. `run` takes pointers to the arguments, as cuLaunchKernel does.
 struct Entry {
     void (*run)(void** arguments);
+    const unsigned long* sizes;  // of the arguments, up to a 0
     char *shared, *shared_end;
 };
 extern "C" __attribute__((visibility("hidden"))) char __start_shared[], __stop_shared[];

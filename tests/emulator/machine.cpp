@@ -17,7 +17,7 @@
 
 namespace {
 
-constexpr unsigned MAX_THREADS = 256, STACK = 1 << 18;
+constexpr unsigned STACK = 1 << 18;
 constexpr uint32_t SEVERAL = ~0u;
 
 enum State { READY, DONE, AT_BLOCK_BARRIER, AT_WARP_BARRIER, AT_SHUFFLE };
@@ -32,7 +32,7 @@ struct Thread {
 // Who last touched a word. Two accesses are ordered if one thread made both, or a team's barrier parts them.
 struct Touch { uint32_t thread, team, barriers; };
 struct Shadow { uint32_t stamp; Touch write, read; };
-struct Allocation { uintptr_t end; Shadow* shadow; unsigned grain; };
+struct Allocation { uintptr_t end; uint64_t last_ticket; Shadow* shadow; unsigned grain; };
 
 Thread threads[MAX_THREADS];
 char stacks[MAX_THREADS][STACK];
@@ -44,6 +44,7 @@ const Entry* entry;
 void** arguments;
 Coordinates block_size;
 unsigned block, current;
+uint64_t launch_ticket;  // its place in the driver's order
 uint32_t launch_stamp, block_stamp, stamps;
 Shadow shared_shadow[48 << 10];
 
@@ -53,7 +54,7 @@ void yield(State state) {
 }
 
 void refuse(const char* what) {
-    if (!*fault) snprintf(fault, sizeof fault, "%s (block %u, thread %u)", what, block, current);
+    if (!*fault) snprintf(fault, sizeof fault, "the emulator found %s (block %u, thread %u)", what, block, current);
 }
 
 void stop(const char* what) {
@@ -152,9 +153,11 @@ inline void touch(void* pointer, size_t size, bool writes) {
     auto found = allocations.upper_bound(at);
     if (found == allocations.begin() || at + size > (--found)->second.end) stop("an access out of bounds");
     auto& [start, allocation] = *found;
+    if (launch_ticket > allocation.last_ticket) stop("memory that was freed before the launch");
     if (const unsigned grain = size % 4 ? 1 : 4; !allocation.shadow || grain < allocation.grain) {
         free(allocation.shadow);
-        allocation = {allocation.end, (Shadow*)calloc((allocation.end - start) / grain + 1, sizeof(Shadow)), grain};
+        allocation.shadow = (Shadow*)calloc((allocation.end - start) / grain + 1, sizeof(Shadow));
+        allocation.grain = grain;
     }
     for (size_t i = 0; i < size; i += allocation.grain) {
         record(allocation.shadow[(at + i - start) / allocation.grain], launch_stamp, writes);
@@ -205,30 +208,33 @@ void __tsan_read_range(void* at, size_t size) { touch(at, size, false); }
 void __tsan_write_range(void* at, size_t size) { touch(at, size, true); }
 void __tsan_init() {}
 
-void allocated(uintptr_t start, size_t size) { allocations[start] = {start + size}; }
+// For driver.cpp.
 
-void freed(uintptr_t start) {
+void allocated(uintptr_t start, size_t size) { allocations[start] = {start + size, ~0ull}; }
+void freed(uintptr_t start, uint64_t ticket) { allocations[start].last_ticket = ticket; }
+
+void forget(uintptr_t start) {
     free(allocations[start].shadow);
     allocations.erase(start);
 }
 
-// The first fault, or nothing. As on a GPU, it is reported late, and no kernel runs until a reset.
+bool is_allocated(uintptr_t at, size_t size) {
+    auto found = allocations.upper_bound(at);
+    return found != allocations.begin() && at + size <= (--found)->second.end && found->second.last_ticket == ~0ull;
+}
+
+// The first fault, or nothing. As on a GPU, it is reported late, and no kernel runs until it is cleared.
 const char* first_fault() { return fault; }
-void reset() { *fault = 0; }
 
-unsigned long long launches;
+void set_fault(const char* what) {
+    if (!what) *fault = 0;
+    else if (!*fault) snprintf(fault, sizeof fault, "the emulator found %s", what);
+}
 
-void launch(const Entry* kernel, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y,
-            unsigned z, unsigned shared, void* stream, void** given, void* extra) {
+void run_grid(const Entry* kernel, unsigned blocks, Coordinates size, void** given, uint64_t ticket) {
     static bool intact;
-    ++launches;
-    if (*fault) return;
-    if (!blocks || blocks >> 31 || grid_y * grid_z * z != 1 || !x || !y || x * y > MAX_THREADS || shared || extra) {
-        return refuse("a launch with impossible sizes");
-    }
-    if (kernel->shared_end - kernel->shared > 48 << 10) return refuse("too much shared memory");
     if (!intact) start_fibers();
-    entry = kernel, arguments = given, block_size = {x, y}, launch_stamp = ++stamps;
+    entry = kernel, arguments = given, block_size = size, launch_stamp = ++stamps, launch_ticket = ticket;
     struct sigaction action = {}, illegal, trap;
     action.sa_handler = trapped, action.sa_flags = SA_NODEFER;
     sigaction(SIGILL, &action, &illegal), sigaction(SIGTRAP, &action, &trap);

@@ -47,17 +47,18 @@ def compile_kernels(source):
     for name, parameters in re.findall(r"__global__ void \S+ (\w+)\((.*)\)", source):
         types = [parameter.rsplit(" ", 1)[0] for parameter in parameters.split(", ")]
         arguments = ", ".join(f"*({type}*)given[{index}]" for index, type in enumerate(types))
+        sizes = "".join(f"sizeof({type}), " for type in types)
         entries.append(
             "__attribute__((no_sanitize_thread))\n"
             f"static void run_{name}(void** given) {{ {name}({arguments}); }}\n"
-            f"Entry {name}_entry = {{run_{name}, __start_shared, __stop_shared}};\n"
+            f"static const unsigned long sizes_{name}[] = {{{sizes}0}};\n"
+            f"Entry {name}_entry = {{run_{name}, sizes_{name}, __start_shared, __stop_shared}};\n"
         )
     source = source.replace('extern "C" __global__', "static")
     return _compile(HEADER + source + "".join(entries), KERNEL_FLAGS)
 
 
 def load(code, mode=ctypes.RTLD_LOCAL):
-    """The GIL stays held during its calls, since the machine is not thread-safe."""
     with tempfile.NamedTemporaryFile(prefix=cache.key(code.hex())[:16], suffix=".so") as file:
         file.write(code)
         file.flush()
@@ -69,13 +70,3 @@ def support_library(name, mode=ctypes.RTLD_LOCAL):
     source = (HERE / name).read_text()
     code = cache.fetch(cache.key(version(), source), lambda: _compile(source, ["-O2", "-U_FORTIFY_SOURCE"]))
     return load(code, mode)
-
-
-@functools.cache
-def machine():
-    library = support_library("machine.cpp", ctypes.RTLD_GLOBAL)
-    pointer = ctypes.c_void_p
-    library.launch.argtypes, library.launch.restype = [pointer, *[ctypes.c_uint] * 7, *[pointer] * 3], None
-    library.allocated.argtypes, library.freed.argtypes = [pointer, ctypes.c_size_t], [pointer]
-    library.first_fault.restype = ctypes.c_char_p
-    return library

@@ -185,7 +185,7 @@ def test_the_guides_ops_pass_on_cuda(notebook, cuda, monkeypatch):
 
 
 def emulated_raw_kernel(source, name):
-    from emulator import cupy, machine
+    from emulator import cupy, driver, machine
 
     module = cupy.Module()
     as_generated = "__shared__ char spare;" + source.replace(" void ", " void __launch_bounds__(256) ")
@@ -195,8 +195,8 @@ def emulated_raw_kernel(source, name):
         words = [ctypes.c_int64(a.data.ptr if isinstance(a, cupy.ndarray) else a) for a in arguments]
         pointers = (ctypes.c_void_p * len(words))(*map(ctypes.addressof, words))
         sizes = (*grid, 1, 1, *block, 1, 1)
-        cupy.cuda.driver.launchKernel(
-            module.get_function(name).ptr, *sizes, 0, 0, ctypes.addressof(pointers), 0
+        driver.checked(
+            "cuLaunchKernel", module.get_function(name).ptr, *sizes, 0, 0, ctypes.addressof(pointers), 0
         )
 
     return launch

@@ -2,14 +2,14 @@
 
 import ctypes
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
-from miniflow.backends.backend import FAILURE, Backend, Frame, While
+from miniflow.backends.backend import FAILURE, Backend, Command, Frame, While, waves_in
 from miniflow.backends.cpu import machine_code, pool, tape
 from miniflow.backends.cpu.intrinsics import of_address
 from miniflow.backends.cpu.schedule import CpuSchedule
-from miniflow.compiler.nodes import Task, Wave
+from miniflow.compiler.nodes import Wave
 from miniflow.core.device import CPU
 from miniflow.jit.tree import Routine
 
@@ -23,12 +23,12 @@ class CpuBackend(Backend):
         return machine_code.source(routine)
 
     def tape(self, waves: Sequence[Wave | While], frame: Frame) -> Callable[[], object]:
-        codes = machine_code.load(task.routine for task in _tasks(waves))
+        codes = machine_code.load(task.routine for wave in waves_in(waves) for task in wave.tasks)
         words = [pool.handle(), ctypes.addressof(ctypes.c_char.from_buffer(frame.memory))]
         words += [0] * (tape.TASKS // 8 - len(words))
         slots = []
 
-        def record(wave: Wave | While) -> None:
+        def record(wave: Command) -> None:
             if isinstance(wave, While):
                 start = len(words)
                 words.extend((tape.JUMP, wave.word, 0))
@@ -37,6 +37,7 @@ class CpuBackend(Backend):
                 words.extend((tape.JUMP, FAILURE, 8 * (start - len(words))))  # FAILURE is 0 while a tape runs
                 words[start + tape.DISTANCE // 8] = 8 * (len(words) - start)
                 return
+            assert isinstance(wave, Wave)
             for index, task in enumerate(wave.tasks):
                 slots.append(array("q", frame.slots(task)))
                 words.extend(
@@ -49,11 +50,6 @@ class CpuBackend(Backend):
         call = partial(play, (ctypes.c_int64 * (len(words) + 1))(*words))
         vars(call)["keeps_alive"] = slots, codes, frame.memory
         return call
-
-
-def _tasks(waves: Sequence[Wave | While]) -> Iterator[Task]:
-    for wave in waves:
-        yield from _tasks(wave.waves) if isinstance(wave, While) else wave.tasks
 
 
 CPU_BACKEND = CpuBackend()

@@ -5,16 +5,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from miniflow.backends.cuda.driver import OUT_OF_MEMORY, error_of
 from miniflow.core.device import Device, F
 from miniflow.core.dtypes import Array
-from miniflow.core.errors import DeviceError, MiniflowError, OutOfMemoryError
-
-_SHORT_OF_MEMORY = "use smaller batches, or free other arrays and executors on this GPU"
+from miniflow.core.errors import DeviceError, MiniflowError
 
 
 def find_gpu(number: int) -> Gpu:
@@ -72,9 +70,8 @@ class Gpu(Device):
             except MiniflowError:
                 raise
             except (MemoryError, runtime.CUDARuntimeError, driver.CUDADriverError) as error:
-                if isinstance(error, MemoryError) or getattr(error, "status", None) == 2:  # in both APIs
-                    raise OutOfMemoryError(f"{self.name}: {error}; {_SHORT_OF_MEMORY}") from error
-                raise DeviceError(f"{self.name} failed: {error}") from error
+                code = OUT_OF_MEMORY if isinstance(error, MemoryError) else error.status
+                raise error_of(self.name, code, error) from error
             finally:
                 # A thread starts on GPU 0, and since CUDA 12 going back to it would make a context there.
                 if had_context:
@@ -117,44 +114,18 @@ class Gpu(Device):
             return self.xp.array(array, order="C", blocking=True)
         return self.xp.array(array, order="C")
 
-    def uploader(self) -> Callable[[Array], Array]:
-        return Uploader(self)
-
 
 class Pinned:
     """Page-locked host memory, which a GPU can copy from or to while the host goes on."""
 
-    def __init__(self, gpu: Gpu, size: int) -> None:
+    def __init__(self, gpu: Gpu, size: int, copied: Any) -> None:
+        """The event `copied` must be recorded after each copy."""
         memory = gpu.xp.cuda.alloc_pinned_memory(size)
-        self.address, self.bytes = memory.ptr, np.frombuffer(memory, np.uint8, size)
-        self.copied = gpu.xp.cuda.Event(disable_timing=True)  # to be recorded after each copy
-        weakref.finalize(self, _release, self.copied, memory, gpu.runtime.CUDARuntimeError).atexit = False
+        self.address: int = memory.ptr
+        weakref.finalize(self, _release, copied, memory, gpu.runtime.CUDARuntimeError).atexit = False
 
 
 def _release(copied: Any, memory: Any, fault: type[Exception]) -> None:
     """Keeps `memory` out of CuPy's pool until the GPU has done with it."""
     with contextlib.suppress(fault):  # it stays on the device, for the next call to report
         copied.synchronize()
-
-
-class Uploader:
-    """Sends one input to the GPU on every run, without waiting for the copy."""
-
-    def __init__(self, gpu: Gpu) -> None:
-        self.gpu = gpu
-        self.capacity = -1
-
-    def __call__(self, array: Array) -> Array:
-        gpu, size = self.gpu, array.nbytes
-        if not isinstance(array, np.ndarray):
-            return gpu.place(array)
-        if not size <= self.capacity <= max(8 * size, 2**20):
-            self.capacity, capacity = -1, size + size // 4 + 512
-            self.pinned, self.block = Pinned(gpu, capacity), gpu.allocate(capacity)
-            self.capacity = capacity
-        pinned, stream = self.pinned, gpu.stream
-        pinned.copied.synchronize()
-        np.ndarray(array.shape, array.dtype, pinned.bytes)[...] = array
-        self.block.data.copy_from_host_async(pinned.address, size, stream)
-        pinned.copied.record(stream)
-        return gpu.view(self.block, array.shape, array.dtype)

@@ -29,7 +29,6 @@ class TeamRoutine(tree.Routine):
     vector: int = 1
     homes: dict[Buffer, Home | Buffer] = field(default_factory=dict)  # a buffer has a row for each chunk
     guards: list[tuple[Expr, bool]]  # if any: there is work only when one of these has this truth
-    finish, slices = (), 0
 
 
 def routine_of(task: Task) -> TeamRoutine:

@@ -24,7 +24,7 @@ FAN = 128  # how many chunks' sums one team joins
 
 
 def teams_in_block(team: int) -> int:
-    return BLOCK // team if team <= WARP else 1
+    return BLOCK // max(team, 1) if team <= WARP else 1
 
 
 def _team(threads: int) -> int:

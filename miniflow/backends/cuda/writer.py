@@ -57,7 +57,7 @@ class Writer:
     def kernel(self, parameters: Declarations, shared: int) -> Iterator[None]:
         """`shared` is the bytes of shared memory that it has under that name."""
         head = f'extern "C" __global__ void __launch_bounds__({MAX_TEAM})'
-        with self.braces(f"{head} body(i64* status, i64 chunks, i64 stride{listed(parameters)})"):
+        with self.braces(f"{head} body(i64* status, i64 chunks{listed(parameters)})"):
             if shared:
                 self.line(f"__shared__ __align__(16) char shared[{shared}];")
             yield
