@@ -13,7 +13,7 @@ from llvmlite import ir
 from miniflow.backends.cpu.intrinsics import FRAME, FRAME_ADDRESS, NONZERO_BITS, VECTOR_BYTES
 from miniflow.backends.cpu.maths import MATHS
 from miniflow.backends.cpu.memory import Memory, stored
-from miniflow.backends.cpu.values import I1, I32, I64, TYPES, mangled
+from miniflow.backends.cpu.values import I1, I8, I32, I64, TYPES, mangled
 from miniflow.jit import tree
 from miniflow.jit.body import Body, NumberType, returning, translate
 from miniflow.jit.tree import BOOL, Buffer, Expr
@@ -25,6 +25,9 @@ POINTER = I64.as_pointer()
 SIGNATURE = ir.FunctionType(
     ir.VoidType(), [POINTER, POINTER, I64, I64, I64]
 )  # frame, slots, chunk, chunks, worker
+
+# llvmlite fills its table of escapes on first use, which two threads must not do at once.
+str(ir.Constant(ir.ArrayType(I8, 1), bytearray(1)))
 
 
 def module_of(routine: tree.Routine) -> str:
