@@ -10,8 +10,12 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import numpy as np
 import pytest
 from fuzzing import FUZZ
+
+import miniflow as mf
+from miniflow import distributed
 
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
 needs_mpi = pytest.mark.skipif(
@@ -38,6 +42,16 @@ def succeeds(ranks, job, *arguments):
     status, output = launch(ranks, job, *arguments)
     assert status == 0 and output.count("passed") == ranks, output
     return output
+
+
+def shard(batch, step):
+    """This rank's part of a batch. The parts are unequal, and in some steps one rank has everything."""
+    count, ranks = mf.LoDTensor(next(iter(batch.values()))).count, distributed.world_size()
+    cuts = np.sort(np.random.default_rng(step).integers(0, count + 1, ranks - 1))
+    if step % 4 == 3:
+        cuts[:] = count * (step % 8 == 3)
+    mine = np.split(np.arange(count), cuts)[distributed.rank()]
+    return {k: column if k == "weights" else mf.LoDTensor(column).take(mine) for k, column in batch.items()}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """The first stage: asks each needed operation's kernel for its nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 from miniflow.compiler.gradients import Backward, Forward, Slots
@@ -15,6 +15,7 @@ from miniflow.core.errors import CompileError, InvalidError, blamed
 from miniflow.core.inference import Inference
 from miniflow.core.program import Operation, Program, flatten, listed
 from miniflow.core.registry import Kernel, Key, registry
+from miniflow.core.shares import Shard
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import Parameter, Variable, grad_var_name
 from miniflow.jit.context import Context, Declared, Derived
@@ -32,7 +33,13 @@ def kernel_dtype(operation: Operation) -> str:
     return next((variable for variable in variables if variable.dtype in FLOATS), variables[0]).dtype
 
 
-def declare(program: Program, fetches: Sequence[Variable], device: Device, library: str = "plain") -> Graph:
+def declare(
+    program: Program,
+    fetches: Sequence[Variable],
+    device: Device,
+    library: str = "plain",
+    rewrite: Callable[[list[Operation]], list[Operation]] = list,
+) -> Graph:
     """The nodes that compute some fetches and a program's updates, in program order.
 
     An update changes a copy of its parameter, which is then copied to the state.
@@ -41,10 +48,12 @@ def declare(program: Program, fetches: Sequence[Variable], device: Device, libra
     if updates and program.for_test:
         raise InvalidError(f"a program for inference changes no state, but has {updates[0].producer}")
     operations, reached = program.needed([*fetches, *updates])
+    operations = rewrite(operations)
     recorder = Recorder(device, None if updates else Dim("whether the parameters are new"), operations)
     declaration = _Declaration(recorder, library, program.for_test, reached)
     recorder.inline = declaration.inline
-    for leaf in program.feeds + program.parameters:
+    shards = (v for operation in operations for v in flatten(operation.inputs) if isinstance(v, Shard))
+    for leaf in dict.fromkeys([*program.feeds, *program.parameters, *shards]):
         kind = "state" if isinstance(leaf, Parameter) else "feed"
         declaration.tensors[leaf] = Tensor.new(leaf.dims, leaf.dtype, kind, leaf)  # type: ignore[arg-type]
     for operation in operations:
@@ -78,7 +87,7 @@ class _Declaration:
         return operation.type, self.recorder.device.kind, kernel_dtype(operation)
 
     def add(self, operation: Operation) -> None:
-        kernel = registry.find(self.key(operation), self.library)
+        kernel = operation.kernel or registry.find(self.key(operation), self.library)
         every = {slot: listed(held) for slot, held in operation.outputs.items()}
         wanted = {
             s: held for s, held in every.items() if not (operation.forward and self.reached.isdisjoint(held))

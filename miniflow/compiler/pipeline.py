@@ -19,7 +19,7 @@ from miniflow.compiler.schedule import Schedule
 from miniflow.compiler.sizes import bind_sizes
 from miniflow.compiler.steps import fuse_loops, hoist_invariants
 from miniflow.core.device import Device
-from miniflow.core.program import Program
+from miniflow.core.program import Operation, Program
 from miniflow.core.variable import Variable
 
 
@@ -39,6 +39,7 @@ class Options:
     fuse: bool = True
     check_bounds: bool = False
     check_nan: bool = False
+    rewrite: Callable[[list[Operation]], list[Operation]] = list  # gets those that the run needs
     first: tuple[Pass, ...] = ()  # more passes, for the nodes as they were declared
     last: tuple[Pass, ...] = ()  # and for the tasks, before they are gathered in waves
 
@@ -69,7 +70,7 @@ def stages(
     program: Program, fetches: Sequence[Variable], target: Target, options: Options
 ) -> Iterator[tuple[str, Graph]]:
     """The graph as declared, and after each pass."""
-    graph = declare(program, fetches, target.device, options.library)
+    graph = declare(program, fetches, target.device, options.library, options.rewrite)
     yield "declare", graph
     for apply in passes(target, options):
         graph = apply(graph)

@@ -59,6 +59,7 @@ class Operation:
     inference: Inference
     forward: Operation | None = None  # for a grad op: the operation that it differentiates
     role: Role = "forward"
+    kernel: Any = None  # in place of the registry's, for an operation that was made for one plan
 
     @property
     def type(self) -> str:
@@ -98,6 +99,7 @@ class Program:
         self.for_test = False
         self.loaded: frozenset[str] | None = None  # for a program from a file: its parameters' names there
         self.unpruned: Program | None = None  # for a pruned program: the whole one
+        self.sharded: frozenset[Parameter] = frozenset()  # those whose rows training deals out to the ranks
         self.version = 0  # counts changes, so that executors know when to plan again
         self._generation = 0  # how many clonings lie between it and a program that was built
         self.plans: dict[tuple[Any, ...], Any] = {}  # executors' own, kept here to go with the program

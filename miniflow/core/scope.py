@@ -3,21 +3,22 @@
 import threading
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from miniflow.core.device import CPU, Device
+from miniflow.core.device import CPU, Device, to_host
 from miniflow.core.dtypes import Array
 from miniflow.core.errors import InvalidError, NotFoundError, WrongTypeError, not_found
 from miniflow.core.owners import Owner, hand_over, owners_in
 from miniflow.core.program import Program
 from miniflow.core.runs import Runs
+from miniflow.core.shares import Shard, Share, is_mapped
 from miniflow.core.tensor import LoDTensor
 from miniflow.core.unnamed import Model, UnnamedLayers, layer_of, renamed
-from miniflow.core.values import dense_array, first_value
+from miniflow.core.values import dense_array, first_share, first_value
 from miniflow.core.variable import Parameter, Variable
 
 
@@ -49,6 +50,8 @@ class Scope(MutableMapping[str, LoDTensor]):
         self.runs = Runs(self.lock)
         self.version = 0  # counts replaced arrays, so that plans know when to look them up again
         self.changes = 0  # counts those, and the runs that wrote state
+        self.shares: dict[str, Share] = {}  # of the values that are only this rank's rows of a table
+        self.divisions = 0  # counts the values that became shares or ceased to be
         self._arrays: dict[str, Array] = {}
         self._bound: dict[str, Device] = {}  # where runs use a value; that settles its shape and dtype
         self._unnamed = UnnamedLayers()
@@ -56,7 +59,11 @@ class Scope(MutableMapping[str, LoDTensor]):
 
     def __getitem__(self, key: str | Variable) -> LoDTensor:
         with self.lock:
-            return LoDTensor.trusted(self._settled(self._known(key)).copy())
+            return LoDTensor.trusted(self.live(key).copy())
+
+    def live(self, key: str | Variable) -> Array:
+        """A value, not copied, for a caller that holds the lock and only reads it."""
+        return self._settled(self._known(key))
 
     def __setitem__(self, key: str | Variable, value: Any) -> None:
         self._assign([(key, value)])
@@ -68,20 +75,33 @@ class Scope(MutableMapping[str, LoDTensor]):
         """
         with other.lock if isinstance(other, Scope) else nullcontext():
             given = dict(other, **values)
-        self._assign(given.items())
+            shares = (
+                {k: v for k, v in other.shares.items() if k not in values} if isinstance(other, Scope) else {}
+            )
+        self._assign(given.items(), shares)
 
-    def _assign(self, items: Collection[tuple[str | Variable, Any]]) -> None:
+    def _assign(self, items: Collection[tuple[str | Variable, Any]], given: Mapping[str, Share] = {}) -> None:
+        """A share can be replaced by another, or by the whole table. `given` says which values are shares."""
         with self.lock:
-            arrays = {}
+            arrays, shares = {}, {}
             for key, value in items:
                 if not isinstance(key, str | Variable):
                     raise WrongTypeError(f"a scope holds values by name, but got the key {key!r}")
                 name = self._name(key)
                 old = self._settled(name) if name in self._bound else None
-                array = dense_array(name, value, getattr(old, "dtype", None), getattr(old, "shape", None))
+                array, shape = (
+                    dense_array(name, value, getattr(old, "dtype", None)),
+                    getattr(old, "shape", None),
+                )
+                share = given.get(name) or self.shares.get(name)
+                shares[name] = share if share and array.shape[:1] == (share.rows,) else None
+                if share and shape:
+                    shape = share.rows if shares[name] else share.height, *shape[1:]
+                array = dense_array(name, array, None, shape)
                 arrays[name] = CPU.copy(array) if isinstance(array, np.ndarray) else array.copy()
             self._replaced()  # first, so that Ctrl-C cannot leave plans with the old arrays
             self._arrays.update(arrays)
+            self._note_shares(shares)
             for key, _ in items:
                 if isinstance(key, Parameter):
                     key.stored = True
@@ -96,6 +116,11 @@ class Scope(MutableMapping[str, LoDTensor]):
         self.version += 1
         self.changes += 1
 
+    def _note_shares(self, shares: Mapping[str, Share | None]) -> None:
+        """Say of these values which share each is, if any."""
+        self.divisions += any(bool(share) != (name in self.shares) for name, share in shares.items())
+        self.shares = {name: share for name, share in {**self.shares, **shares}.items() if share}
+
     def __delitem__(self, key: str | Variable) -> None:
         with self.lock:
             self._settled(name := self._known(key))
@@ -103,6 +128,7 @@ class Scope(MutableMapping[str, LoDTensor]):
             self._bound.pop(name, None)
             self._owners.pop(name, None)
             self._unnamed.forget(name)
+            self._note_shares({name: None})
             self._replaced()
 
     def __contains__(self, key: object) -> bool:
@@ -117,7 +143,7 @@ class Scope(MutableMapping[str, LoDTensor]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self.lock:
-            return Scope, (), self.ownership, None, iter(self.items())
+            return _with_shares, (self.shares,), self.ownership, None, iter(self.items())
 
     def __setstate__(self, ownership: Ownership) -> None:
         self.ownership = ownership
@@ -154,8 +180,16 @@ class Scope(MutableMapping[str, LoDTensor]):
         name = parameter.name
         if name in self._arrays:
             value = self._arrays[name]
+            if name in self.shares and not isinstance(parameter, Shard):
+                raise InvalidError(
+                    f"the scope has only one rank's share of {name!r}, and this needs all its rows"
+                )
         elif initialise:
-            value = first_value(parameter, parameter.init)
+            value = (
+                first_share(parameter)
+                if isinstance(parameter, Shard)
+                else first_value(parameter, parameter.init)
+            )
         else:
             raise NotFoundError(
                 f"parameter {name!r} is not in the scope, and a program for inference initialises nothing; "
@@ -163,6 +197,13 @@ class Scope(MutableMapping[str, LoDTensor]):
             )
         if name in self._bound and value.dtype != parameter.dtype:
             raise InvalidError(f"{parameter!r} is in the scope as {value.dtype}")
+        if isinstance(parameter, Shard):
+            parameter.whole.stored = True
+            parameter.share = self.shares.get(name, replace(parameter.share, source=0))
+            if name in self._arrays and name not in self.shares:
+                value, parameter.share = parameter.cut(
+                    to_host(dense_array(name, value, None, parameter.whole.shape))
+                )
         parameter.stored = True
         return dense_array(name, value, parameter.dtype, parameter.shape)
 
@@ -171,9 +212,13 @@ class Scope(MutableMapping[str, LoDTensor]):
         if self._bound.get(name, device) is not device:
             self._bound[name].synchronize()
         array, old = self._value(parameter, initialise), self._arrays.get(name)
-        if array is not old or not device.holds(array):
-            self._arrays[name] = array if old is None and device.holds(array) else device.copy(array)
+        is_cut = isinstance(parameter, Shard) and name not in self.shares
+        if array is not old or not device.holds(array) or (initialise and is_mapped(array)):
             self._replaced()
+            is_new = old is None or is_cut
+            self._arrays[name] = array if is_new and device.holds(array) else device.copy(array)
+        if isinstance(parameter, Shard):
+            self._note_shares({name: parameter.share})
         self._bound[name] = device
         return self._arrays[name]
 
@@ -205,7 +250,7 @@ class Scope(MutableMapping[str, LoDTensor]):
         """Give each name the value of its source, all at once. A source that is used twice is copied."""
         moves = {name: source for name, source in sources.items() if name != source}
         used = {source for source in sources.values() if sources.get(source) == source}
-        arrays = {}
+        arrays, shares = {}, {name: self.shares.get(source) for name, source in moves.items()}
         for name, source in moves.items():
             array = self._settled(source)
             arrays[name] = CPU.copy(array) if source in used else array
@@ -214,8 +259,10 @@ class Scope(MutableMapping[str, LoDTensor]):
             if sources.get(name) != name:
                 self._arrays.pop(name, None)
                 self._bound.pop(name, None)
+                shares.setdefault(name, None)
         self._arrays.update(arrays)
         if moves:
+            self._note_shares(shares)
             self._replaced()
 
     def _settled(self, name: str) -> Array:
@@ -238,3 +285,9 @@ class Scope(MutableMapping[str, LoDTensor]):
         if name not in self._arrays:
             raise not_found("value in the scope", name, self._arrays)
         return name
+
+
+def _with_shares(shares: Mapping[str, Share]) -> Scope:
+    scope = Scope()
+    scope.shares = dict(shares)
+    return scope

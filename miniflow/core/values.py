@@ -8,6 +8,7 @@ from miniflow.core.device import CPU, to_host
 from miniflow.core.dtypes import FLOATS, Array, as_array
 from miniflow.core.errors import InvalidError, MiniflowError
 from miniflow.core.initializer import Normal, Uniform, Xavier
+from miniflow.core.shares import Shard, block_rows, blocks_of
 from miniflow.core.tensor import unpacked
 from miniflow.core.variable import Initializer, Parameter
 
@@ -37,12 +38,31 @@ def first_value(parameter: Parameter, init: Initializer) -> np.ndarray:
     rng = np.random.default_rng(parameter.seed)
     out = CPU.view(CPU.allocate(int(np.prod(shape)) * dtype.itemsize), shape, dtype)
     converted = None if parameter.dtype in FLOATS else dtype  # assigning converts to floats without a copy
-    if type(init) in DISTRIBUTIONS and all(map(np.isscalar, vars(init).values())):
-        # They draw float64. Block by block gives the same numbers, without a second, wider table.
-        flat, distribution = out.reshape(-1), init.for_shape(shape) if isinstance(init, Xavier) else init
+    if distribution := _distribution(init, shape):
+        flat = out.reshape(-1)  # they draw float64, and a second, wider table would cost memory
         for start in range(0, flat.size, _BLOCK):
             block = flat[start : start + _BLOCK]
             block[...] = dense_array(name, distribution(block.shape, rng), converted)
     else:
         out[...] = to_host(dense_array(name, init(shape, rng), converted, shape))
     return out
+
+
+def _distribution(init: Initializer, shape: tuple[int, ...]) -> Initializer | None:
+    """What draws the same numbers as `init` when it is called block by block, if that is known."""
+    if type(init) in DISTRIBUTIONS and all(map(np.isscalar, vars(init).values())):
+        return init.for_shape(shape) if isinstance(init, Xavier) else init
+    return None
+
+
+def first_share(shard: Shard) -> np.ndarray:
+    """A rank's rows of `first_value`. Only an initializer that is the user's function makes all at once."""
+    name, shape, init = shard.name, shard.whole.shape, shard.init
+    rng, step = np.random.default_rng(shard.whole.seed), block_rows(shape, np.dtype("float64"))
+    if distribution := _distribution(init, shape):
+        blocks = (
+            distribution((min(step, shape[0] - at), *shape[1:]), rng) for at in range(0, shape[0], step)
+        )
+    else:
+        blocks = blocks_of(to_host(dense_array(name, init(shape, rng), None, shape)))
+    return shard.own_rows(dense_array(name, block, shard.dtype) for block in blocks)

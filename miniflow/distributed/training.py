@@ -1,30 +1,39 @@
 """`data_parallel`: an optimizer that trains one model on all ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from miniflow.backward import append_backward
-from miniflow.core.errors import WrongTypeError
+from miniflow.core.errors import InvalidError, WrongTypeError
 from miniflow.core.program import Operation, Program, append_op, current_program, flatten
-from miniflow.core.variable import Variable
+from miniflow.core.variable import Parameter, Variable
 from miniflow.distributed.joining import Joined
 from miniflow.distributed.sharding import Sharding, operations_for, refuse
+from miniflow.distributed.tables import check_uses
 from miniflow.distributed.world import mpi_world
 from miniflow.ops.collective import c_sync_state, per_rank
 from miniflow.optimizer import Optimizer, Pairs
 
 
-def data_parallel(optimizer: Optimizer) -> "DataParallel":
-    """An optimizer whose `minimize` trains one model across all ranks, each feeding its share of a batch."""
+def data_parallel(optimizer: Optimizer, sharded: Sequence[Variable | str] = ()) -> "DataParallel":
+    """An optimizer whose `minimize` trains one model across all ranks, each feeding its share of a batch.
+
+    Of the tables in `sharded`, and of their optimizer state, each rank holds only a share of the rows.
+    """
     if not isinstance(optimizer, Optimizer):
         raise WrongTypeError(f"expected an optimizer, such as SGD(0.1), but got {optimizer!r}")
+    if isinstance(sharded, str) or not isinstance(sharded, Sequence):
+        raise WrongTypeError(
+            f'sharded takes a list of tables or names, such as ["table"], but got {sharded!r}'
+        )
     mpi_world()
-    return DataParallel(optimizer)
+    return DataParallel(optimizer, tuple(sharded))
 
 
 @dataclass(eq=False)
 class DataParallel:
     optimizer: Optimizer
+    sharded: Sequence[Variable | str] = ()
     loss: Variable | None = None  # to fetch, after `minimize`: the loss of the joined batch
 
     def minimize(self, loss: Variable, parameters: Sequence[Variable | str] | None = None) -> Pairs:
@@ -32,14 +41,17 @@ class DataParallel:
         program = current_program(loss, self.optimizer.learning_rate)
         with program.building("optimize"):
             loss = program.var(loss)
+            tables = program.sharded | {_table(program, table) for table in self.sharded}
             state = _updates([op for op in program.operations if op.role == "forward"])
             rates = [rate] if isinstance(rate := self.optimizer.learning_rate, Variable) else []
             sharding = Sharding(program, [loss, *state, *rates])
             _check_same_on_all_ranks(program, state, rates, sharding)
             copies = Joined(sharding, operations_for(program, [loss, *state]))
             joined = copies.loss(loss)
-            pairs = _averaged(program, append_backward(joined, parameters))
+            pairs = _averaged(program, append_backward(joined, parameters), tables)
             self.optimizer.apply_gradients(pairs)
+            sharded = _with_their_state(program, tables)
+            check_uses(program, sharded, [joined, *_updates(program.operations)])
             average = pairs[0][1].producer
             assert average
             average.inputs["After"] = _sync_first(program), joined
@@ -47,8 +59,25 @@ class DataParallel:
             program.remove(operation)
             for output in flatten(operation.outputs):
                 copies.variables[output].named(output.name)
-        self.loss = joined
+        self.loss, program.sharded = joined, sharded
         return pairs
+
+
+def _table(program: Program, given: Variable | str) -> Parameter:
+    table = program.var(given).original
+    if not isinstance(table, Parameter) or not table.dims or table.shape[0] < 2:
+        raise InvalidError(f"only a parameter of two or more rows can be sharded, but got {table!r}")
+    return table
+
+
+def _with_their_state(program: Program, tables: Collection[Parameter]) -> frozenset[Parameter]:
+    """The tables, and what optimizers keep for each of their rows."""
+    return frozenset(
+        parameter
+        for parameter in program.parameters
+        for table in tables
+        if f"{parameter.name}@".startswith(f"{table.name}@") and parameter.shape[:1] == table.shape[:1]
+    )
 
 
 def _updates(operations: list[Operation]) -> list[Variable]:
@@ -68,11 +97,14 @@ def _check_same_on_all_ranks(
             refuse(variable.producer or variable, "this computes state or a learning rate from the batch")
 
 
-def _averaged(program: Program, pairs: Pairs) -> Pairs:
-    """The gradients' means over the ranks, which take over their names."""
+def _averaged(program: Program, pairs: Pairs, tables: Collection[Parameter]) -> Pairs:
+    """The gradients' means over the ranks, which take over their names. A sharded table's has its own op."""
     means: dict[Variable, Variable] = {}
-    for dtype in sorted({grad.dtype for _, grad in pairs}):
-        grads = [grad for _, grad in pairs if grad.dtype == dtype]
+    shared = [grad for param, grad in pairs if param not in tables]
+    buckets = [
+        [grad for grad in shared if grad.dtype == dtype] for dtype in sorted({g.dtype for g in shared})
+    ]
+    for grads in [[grad] for param, grad in pairs if param in tables] + buckets:
         means.update(zip(grads, flatten(append_op("c_average_gradients", {"X": grads})), strict=True))
     for grad, mean in means.items():
         name = grad.name

@@ -13,9 +13,11 @@ import sys
 import time
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,11 +27,24 @@ from miniflow.core.optional import optional
 _LAUNCHER_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID")
 JOIN_SECONDS = 1800.0  # that a rank waits for the others to join the job
 _SPIN = 200e-6  # seconds that a rank waits for the others before it begins to sleep
-_ENDED = -1  # in a roll call, in place of a purpose
+_ENDED, _FAILED = -1, -2  # in a roll call, in place of a purpose
+_NEWS_BYTES = 1024  # of a failed rank's error, that the others get
+_NEWS_SECONDS = 2.0  # that it waits for them to hear of it
 
 
 class RankError(MiniflowError, RuntimeError):
     """Ranks that are not doing the same thing."""
+
+
+class Parts(NamedTuple):
+    """Where each rank's rows lie in an array."""
+
+    counts: list[int]
+    starts: list[int]
+
+    @staticmethod
+    def in_turn(counts: list[int]) -> "Parts":
+        return Parts(counts, [0, *accumulate(counts[:-1])])
 
 
 class World:
@@ -55,12 +70,34 @@ class World:
     def broadcast(self, array: np.ndarray) -> None:
         """Replace an array by rank 0's."""
 
+    def swap_counts(self, counts: list[int]) -> list[int]:
+        """Send each rank its number. Returns the one from each."""
+        return counts
+
+    def all_to_all(self, source: np.ndarray, sent: Parts, target: np.ndarray, got: Parts) -> None:
+        """Send each rank its part of `source`, and put what it sends in its part of `target`."""
+        target[got.starts[0] :][: got.counts[0]] = source[sent.starts[0] :][: sent.counts[0]]
+
+    def give_up(self, error: Exception) -> None:
+        """Make the other ranks' next roll call raise this error. They must be sure to make one."""
+
+    @contextmanager
+    def together(self, purpose: str) -> Iterator[None]:
+        """A block that ends on all ranks at once, or raises on all."""
+        try:
+            yield
+        except Exception as error:
+            self.give_up(error)
+            raise
+        self.meet(purpose)
+
 
 class MPIWorld(World):
     def __init__(self, mpi: Any) -> None:
         _abort_on_errors()
         self._mpi, self._comm = mpi, mpi.COMM_WORLD.Dup()  # apart from the user's own messages
         self.rank, self.size = self._comm.rank, self._comm.size
+        self._unfinished: list[tuple[Any, ...]] = []  # requests that `give_up` left, with their buffers
         machine = self._comm.Split_type(mpi.COMM_TYPE_SHARED)
         self.local_rank = machine.rank
         if machine.size > 1:
@@ -76,24 +113,56 @@ class MPIWorld(World):
         atexit.register(lambda: mpi.Is_finalized() or mpi.COMM_SELF.Delete_attr(key))
 
     def _roll_call(self, purpose: int, number: int) -> list[list[int]]:
-        mine, answers = np.array([purpose, number], np.int64), np.empty((self.size, 2), np.int64)
-        request, start = self._comm.Iallgather(mine, answers), time.perf_counter()
-        while not request.Test():
-            if (waited := time.perf_counter() - start) > _SPIN:  # MPI's own wait would hold on to the core
+        """Each rank's purpose and number. Raises the error of one that has given up."""
+        self._post(np.array([purpose, number], np.int64))
+        purposes, numbers = self._finish().T.tolist()
+        if _FAILED in purposes:
+            self._post(np.zeros(_NEWS_BYTES, np.uint8))
+            news = self._finish()[rank := purposes.index(_FAILED)].tobytes().rstrip(b"\0")
+            kind, _, message = news.decode(errors="ignore").partition(" ")
+            error = _error_kinds(MiniflowError).get(kind, RankError)(
+                f"rank {rank} failed, so all ranks do: {message}"
+            )
+            error.from_rank = rank
+            raise error
+        return [purposes, numbers]
+
+    def _post(self, mine: np.ndarray) -> None:
+        """Start to gather a vector from every rank."""
+        answers = np.empty((self.size, len(mine)), mine.dtype)
+        self._unfinished.append((self._comm.Iallgather(mine, answers), mine, answers))
+
+    def _finish(self, patience: float = math.inf) -> np.ndarray:
+        """Wait for all that was posted, but only for so many seconds. Returns the last one's answers."""
+        start, answers = time.perf_counter(), self._unfinished[-1][-1]
+        while self._unfinished and (waited := time.perf_counter() - start) < patience:
+            if self._unfinished[0][0].Test():
+                del self._unfinished[0]
+            elif waited > _SPIN:  # MPI's own wait would hold on to the core
                 time.sleep(min(waited / 50, 0.005))
-        return answers.T.tolist()
+        return answers
+
+    def give_up(self, error: Exception) -> None:
+        if not (isinstance(error, RankError) or hasattr(error, "from_rank")):  # all ranks raise those
+            news = f"{type(error).__name__} {error}".encode(errors="replace")[:_NEWS_BYTES]
+            self._post(np.array([_FAILED, 0], np.int64))
+            self._post(np.frombuffer(news.ljust(_NEWS_BYTES, b"\0"), np.uint8))
+            self._finish(_NEWS_SECONDS)
 
     def _leave(self) -> None:
-        while set(self._roll_call(_ENDED, 0)[0]) != {_ENDED}:
-            pass
+        while True:
+            with suppress(MiniflowError):
+                if set(self._roll_call(_ENDED, 0)[0]) == {_ENDED}:
+                    return
 
     def meet(self, purpose: str, number: int = 0) -> list[int]:
         code = zlib.crc32(purpose.encode())
         purposes, numbers = self._roll_call(code, number)
         if _ENDED in purposes:
             raise RankError(
-                f"rank {purposes.index(_ENDED)} has ended, but rank {self.rank} still needs it; every rank "
-                "must run the same number of steps, so feed an empty batch to one that is out of data"
+                f"rank {purposes.index(_ENDED)} has ended, but rank {self.rank} still needs it to {purpose}; "
+                "every rank must run the same number of steps, so feed an empty batch to one that is out "
+                "of data"
             )
         if len(set(purposes)) > 1:
             all_purposes = self._comm.allgather(purpose)
@@ -125,6 +194,21 @@ class MPIWorld(World):
         for start in range(0, len(flat), 2**30):  # before MPI 4, a count has 32 bits
             self._comm.Bcast(flat[start : start + 2**30])
 
+    def swap_counts(self, counts: list[int]) -> list[int]:
+        self._comm.Alltoall(np.array(counts, np.int64), theirs := np.empty(self.size, np.int64))
+        return theirs.tolist()
+
+    def all_to_all(self, source: np.ndarray, sent: Parts, target: np.ndarray, got: Parts) -> None:
+        width = math.prod(source.shape[1:])
+        sent_sizes, got_sizes = (tuple([n * width for n in rows] for rows in parts) for parts in (sent, got))
+        self._comm.Alltoallv((source, sent_sizes), (target, got_sizes))
+
+
+def _error_kinds(base: type) -> dict[str, Any]:
+    """An exception class and all below it, by name."""
+    below = (pair for kind in base.__subclasses__() for pair in _error_kinds(kind).items())
+    return {base.__name__: base, **dict(below)}
+
 
 def _limit_threads(threads: int) -> None:
     """Keep this rank's kernels and BLAS to its share of the machine."""
@@ -141,9 +225,13 @@ def _launched() -> bool:
     return any(name in os.environ for name in _LAUNCHER_VARIABLES)
 
 
+def may_be_a_rank() -> bool:
+    return _launched() or "mpi4py.MPI" in sys.modules
+
+
 def world() -> World:
     """The job that this process is part of. A process that nothing suggests is a rank leaves MPI alone."""
-    return mpi_world() if _launched() or "mpi4py.MPI" in sys.modules else World()
+    return mpi_world() if may_be_a_rank() else World()
 
 
 def rank() -> int:

@@ -66,6 +66,7 @@ class ProgramRecord(Record):
     feeds: list[FeedRecord]
     parameters: list[ParameterRecord]
     operations: list[OperationRecord]
+    sharded: list[str] = []  # the tensors of which each rank takes only a share
 
 
 class Versioned(pydantic.BaseModel):
@@ -84,7 +85,7 @@ class FileRecord(Record):
     owners_checksum: int | None = None
 
 
-def describe(program: Program, parameters: list[Parameter]) -> ProgramRecord:
+def describe(program: Program, parameters: list[Parameter], sharded: list[str]) -> ProgramRecord:
     indices: dict[Operation | None, int] = {op: index for index, op in enumerate(program.operations)}
     return ProgramRecord(
         seed=program.seed,
@@ -96,6 +97,7 @@ def describe(program: Program, parameters: list[Parameter]) -> ProgramRecord:
         ],
         parameters=[*map(_describe_parameter, parameters)],
         operations=[_describe_operation(op, indices.get(op.forward)) for op in program.operations],
+        sharded=sharded,
     )
 
 
@@ -144,6 +146,7 @@ def rebuild(record: ProgramRecord) -> Program:
             _name_outputs(_append(program, step), step.outputs)
     program.for_test, program.version = record.for_test, record.changes
     program.loaded = frozenset(saved.name for saved in record.parameters)
+    program.sharded = frozenset(p for p in program.parameters if p.name in record.sharded and p.dims)
     return program
 
 

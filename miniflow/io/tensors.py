@@ -1,11 +1,16 @@
-"""Reading a safetensors file straight into memory that is fit for kernels.
+"""Reading a safetensors file straight into memory that is fit for kernels, and writing one in blocks.
 
-The library checks the file. Its own reader would cost a second copy to align, and refuses bfloat16.
+The library checks the file. Its own reader would cost a second copy to align, and refuses bfloat16. Its
+writer needs all tensors whole, which a sharded table never is.
 """
 
 import json
+import math
+import mmap
+import zlib
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -17,6 +22,48 @@ from miniflow.io.disk import FileError
 _NUMBERS = "F16", "F32", "F64", "C64", "I8", "I16", "I32", "I64", "U8", "U16", "U32", "U64"
 _DTYPES = {name: np.dtype(f"<{name[0].lower()}{int(name[1:]) // 8}") for name in _NUMBERS}
 _DTYPES |= {"BOOL": np.dtype(bool), "BF16": np.dtype("<u2")}
+_CODES = {dtype: name for name, dtype in _DTYPES.items() if name != "BF16"}
+
+
+class Blocks(NamedTuple):
+    """A tensor that comes some rows at a time."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    blocks: Iterable[np.ndarray]
+
+
+def in_file_order(tensors: Mapping[str, Blocks]) -> dict[str, Blocks]:
+    """The widest dtypes first, which leaves every tensor aligned."""
+    return dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+
+
+def write(
+    path: Path, tensors: Mapping[str, Blocks], metadata: Callable[[dict[str, int]], dict[str, str]]
+) -> None:
+    """`metadata` gets each tensor's CRC-32. Those are known last, so the header has room for the longest."""
+    tensors, entries, end = in_file_order(tensors), {}, 0
+    for name, (shape, dtype, _) in tensors.items():
+        if dtype not in _CODES:
+            raise InvalidError(f"{name!r} has the dtype {dtype}, which safetensors lacks")
+        start, end = end, end + math.prod(shape) * dtype.itemsize
+        entries[name] = {"dtype": _CODES[dtype], "shape": shape, "data_offsets": [start, end]}
+
+    def header(checksums: dict[str, int]) -> bytes:
+        contents = {"__metadata__": metadata(checksums), **entries}
+        return json.dumps(contents, separators=(",", ":"), ensure_ascii=False).encode()
+
+    room, checksums = -(-len(header(dict.fromkeys(tensors, 2**32 - 1))) // 8) * 8, dict.fromkeys(tensors, 0)
+    with path.open("wb") as file:
+        file.seek(8 + room)
+        for name, tensor in tensors.items():
+            for block in tensor.blocks:
+                checksums[name] = zlib.crc32(block.data, checksums[name])
+                file.write(block.data)
+        file.seek(0)
+        file.write(room.to_bytes(8, "little") + header(checksums).ljust(room))
+    with TensorFile(path):  # the library must accept it
+        pass
 
 
 class TensorFile:
@@ -41,16 +88,22 @@ class TensorFile:
     def __exit__(self, *_: object) -> None:
         self._file.close()
 
-    def read(self, name: str) -> np.ndarray:
-        """A tensor, in memory of its own. bfloat16 becomes float32, of which it is the upper half."""
+    def read(self, name: str, mapped: bool = False) -> np.ndarray:
+        """A tensor, in memory of its own, or `mapped`: as a read-only view of the file.
+
+        bfloat16 becomes float32, of which it is the upper half.
+        """
         entry = self.entries[name]
         start, end = entry["data_offsets"]
-        block = CPU.allocate(end - start)
-        self._file.seek(self._start + start)
-        if self._file.readinto(block) != len(block):
-            raise InvalidError(f"it is truncated within tensor {name!r}")
+        if mapped:
+            memory, offset = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ), self._start + start
+        else:
+            memory, offset = CPU.allocate(end - start), 0
+            self._file.seek(self._start + start)
+            if self._file.readinto(memory) != len(memory):
+                raise InvalidError(f"it is truncated within tensor {name!r}")
         try:
-            array = CPU.view(block, entry["shape"], _DTYPES[entry["dtype"]])
+            array = np.ndarray(entry["shape"], _DTYPES[entry["dtype"]], memory, offset)
         except (KeyError, ValueError) as error:
             raise InvalidError(f"tensor {name!r} has a dtype or shape that NumPy lacks: {error}") from None
         return (array.astype(np.uint32) << 16).view(np.float32) if entry["dtype"] == "BF16" else array

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from threading import get_ident
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from miniflow import backends
 from miniflow.compiler import pipeline, printer
@@ -25,6 +25,9 @@ from miniflow.interop.arrow import columns_of
 from miniflow.runtime import forking, profiler
 from miniflow.runtime.memory import Workspace
 from miniflow.runtime.plan import Plan
+
+if TYPE_CHECKING:
+    from miniflow.distributed.tables import OnShares
 
 MAX_PLANS = 32  # that an executor keeps; the oldest goes first
 
@@ -93,6 +96,7 @@ class Executor:
                     or plan.program_version != program.version
                     or plan.registry_version != registry.version
                     or (plan.scope is not scope and plan.scope is not None)
+                    or (plan.divisions != scope.divisions and plan.divisions is not None)
                 ):
                     plan = self.device.entering(self._plan)(program, fetch_list, key)
                 alone = (
@@ -113,6 +117,10 @@ class Executor:
                 if plan.changes != scope.changes:
                     plan.attach(program, scope)
             return self._run(plan, program, feed, None)
+        except Exception as error:
+            if workspace and plan and plan.give_up:
+                plan.give_up(error)
+            raise
         finally:
             if workspace:
                 del runs.active[workspace]
@@ -123,9 +131,9 @@ class Executor:
     def explain(self, program: Program, fetch_list: Fetches = None, stage: str | None = None) -> str:
         """What the compiler makes of a program, after each stage or after the one of this name."""
         shown: dict[str, Any] = {}
-        for name, graph in pipeline.stages(
-            program, _fetches(program, _listed(fetch_list)), self._backend, self._options
-        ):
+        fetches = _fetches(program, _listed(fetch_list))
+        options = replace(self._options, rewrite=self._on_shares(program, fetches) or list)
+        for name, graph in pipeline.stages(program, fetches, self._backend, options):
             printer.verify(graph)
             shown[f"{name} again" if name in shown else name] = partial(printer.show, graph)
             shown.setdefault("bodies", partial(printer.show_bodies, graph))
@@ -159,15 +167,32 @@ class Executor:
 
     def _new_plan(self, program: Program, fetch_list: list[Variable | str], workspace: Workspace) -> Plan:
         options = replace(self._options, last=(self._stopwatch.laps,)) if profiler.active else self._options
+        fetches = _fetches(program, fetch_list)
+        on_shares = self._on_shares(program, fetches)
         with _collector_paused():
-            graph = pipeline.compiled(program, _fetches(program, fetch_list), self._backend, options)
+            graph = pipeline.compiled(
+                program, fetches, self._backend, replace(options, rewrite=on_shares or list)
+            )
             plan = Plan(program, graph, self._backend, workspace)
         # A GPU's runs share its stream, and profiled runs the stopwatch.
         plan.exclusive = plan.commits or self.device is not CPU or bool(profiler.active)
+        if on_shares and on_shares.is_collective:
+            plan.exclusive, plan.give_up = True, on_shares.ranks.give_up
+        if program.for_test or not program.sharded:  # it takes each table as the scope has it
+            plan.divisions = self.scope.divisions
         # Twins can share a graph that is all native. A Python call has state, such as its kernel's context.
         if not plan.exclusive and all(isinstance(node, Wave | Bind) for node in graph.nodes):
             plan.graph = graph
         return plan
+
+    def _on_shares(self, program: Program, fetches: list[Variable]) -> OnShares | None:
+        """What rewrites a run for a rank that has only its share of some tables."""
+        if not (self.scope.shares or (program.sharded and not program.for_test)):
+            return None
+        from miniflow.distributed.tables import OnShares, shards_of
+
+        with self.scope.lock:
+            return OnShares(program, shards_of(program, self.scope), fetches)
 
 
 @contextmanager

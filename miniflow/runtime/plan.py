@@ -69,6 +69,9 @@ class Plan:
         self.exclusive = True
         self.twins: dict[Workspace, Plan] = {}
         self.graph: Graph | None = None
+        # And on sharded tables: the scope's `divisions` that it was made for, and who must hear of a failure.
+        self.divisions: int | None = None
+        self.give_up: Callable[[Exception], None] | None = None
         fetches = [Fetch(frame, result) for result in graph.results]
         tapes = self._calls(actions)
         self.calls: list[Callable[[], object]] = [

@@ -7,7 +7,7 @@ from functools import partial
 import emulator
 import numpy as np
 import pytest
-from mpi_jobs import launch, needs_mpi, succeeds
+from mpi_jobs import launch, needs_mpi, shard, succeeds
 from support import ranker, ranker_batch, run_python
 
 import miniflow as mf
@@ -17,16 +17,6 @@ from miniflow import layers as L
 
 def parallel(optimizer):
     return lambda rate: distributed.data_parallel(optimizer(rate))
-
-
-def shard(batch, step):
-    """This rank's part of a batch. The parts are unequal, and in some steps one rank has everything."""
-    count, ranks = mf.LoDTensor(next(iter(batch.values()))).count, distributed.world_size()
-    cuts = np.sort(np.random.default_rng(step).integers(0, count + 1, ranks - 1))
-    if step % 4 == 3:
-        cuts[:] = count * (step % 8 == 3)
-    mine = np.split(np.arange(count), cuts)[distributed.rank()]
-    return {k: column if k == "weights" else mf.LoDTensor(column).take(mine) for k, column in batch.items()}
 
 
 def state(program, executor):

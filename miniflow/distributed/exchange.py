@@ -1,0 +1,190 @@
+"""The kernels of a sharded table's lookups: distinct ids go to their owners, rows come back, and gradients
+take the same way again. CUDA tensors pass through the host."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import numpy as np
+
+from miniflow import jit
+from miniflow.core.device import Device, to_host
+from miniflow.core.dims import ONE, Dim, as_dim, product
+from miniflow.core.dtypes import Array
+from miniflow.core.program import Operation
+from miniflow.core.shares import Shard, Share
+from miniflow.core.unnamed import given_name
+from miniflow.distributed.world import Parts, RankError, World
+from miniflow.jit import In, Out, Scatter, Shared, SharedOut, lanes, prefetch, row
+from miniflow.jit.language import LOOKAHEAD
+from miniflow.jit.standard import ROW_BITS, ROW_MASK, check_ids, copy
+from miniflow.ops.concat import total
+
+
+@jit.per_row
+def place_keys(ids: In, keys: SharedOut, first: int, rank: int, ranks: int, share_rows: int) -> None:
+    """Sort keys that order ids by owner, from this rank on, and then by their row in the owner's share."""
+    own_row = ids[0] // ranks
+    owner = ids[0] - own_row * ranks - rank
+    place = (owner + ranks if owner < 0 else owner) * share_rows + own_row
+    keys[first + row()] = place << ROW_BITS | first + row()
+
+
+@jit.per_row
+def number_ids(keys: Shared, share_rows: int, wanted: SharedOut, ends: SharedOut, numbers: SharedOut) -> None:
+    """List each distinct id's row in its share; note where each owner's end, and each key's place."""
+    count, previous, i = 0, -1, 0
+    for owner in range(len(ends)):
+        start, stop = owner * share_rows, (owner + 1) * share_rows
+        while i < len(keys) and keys[min(i, len(keys) - 1)] >> ROW_BITS < stop:
+            place = keys[i] >> ROW_BITS
+            count, previous = count + (place != previous), place
+            wanted[count - 1], numbers[keys[i] & ROW_MASK] = place - start, count - 1
+            i += 1
+        ends[owner] = count
+
+
+@jit.per_row
+def some_numbers(numbers: Shared, first: int, out: Out) -> None:
+    out[0] = numbers[first + row()]
+
+
+@jit.per_row
+def pick_rows(numbers: Shared, table: Shared, out: Out, ids: In, padding_idx: int) -> None:
+    prefetch(table, numbers[min(row() + LOOKAHEAD, len(numbers) - 1)])
+    picked, is_padding = table.row(numbers[row()]), ids is not None and ids[0] == padding_idx
+    for j in lanes(len(out)):
+        out[j] = 0 if is_padding else picked[j]
+
+
+@jit.per_row
+def add_scaled_rows(values: In, factor: float, sums: Scatter, ids: In, padding_idx: int) -> None:
+    is_padding = ids is not None and ids[0] == padding_idx
+    for j in lanes(len(values)):
+        sums[j] += 0.0 if is_padding else factor * values[j]
+
+
+def _size_at(sizes: Array, index: int) -> int:
+    return sizes[index]
+
+
+def check_one_table(ranks: World, purpose: str, name: str, share: Share) -> None:
+    """Meet the other ranks, and raise unless all hold shares of one table."""
+    if len(set(ranks.meet(f"{purpose} the sharded table {name!r} of {share.height} rows", share.source))) > 1:
+        raise RankError(
+            f"the ranks' shares of {name!r} come from different tables; all ranks must load the same file, "
+            "or assign the same whole table"
+        )
+
+
+@dataclass
+class _Lookup:
+    """What one lookup's gradient needs from its forward part."""
+
+    ids: jit.Tensor
+    padding_idx: int
+    numbers: jit.Tensor = field(init=False)  # each id's place among the fetched rows
+
+    @property
+    def padding(self) -> tuple[jit.Tensor | None, int]:
+        return self.ids if self.padding_idx >= 0 else None, self.padding_idx
+
+
+class Exchange:
+    """One round of ids and rows, which serves several lookups of a table. Its methods are their kernels.
+
+    The fetched rows start with this rank's own, which do not travel.
+    """
+
+    def __init__(self, ranks: World, shard: Shard) -> None:
+        self.ranks, self.shard, self.name = ranks, shard, given_name(shard.name)
+        self.width = product(shard.dims[1:])
+        self.lookups: dict[Operation, _Lookup] = {}
+        # Set by each run: where each rank's rows lie among those fetched, and among those served to others.
+        self.fetched_parts = self.served_parts = Parts([], [])
+
+    def check(self, lookup: Operation, ctx: jit.Context) -> None:
+        dims = lookup.outputs["Out"].dims
+        count = product(dims[: len(dims) - self.shard.ndim + 1])
+        ids = ctx.temporary([count, 1], "int64")
+        check_ids(ctx.input("Ids").reshape(count, 1), self.shard.share.height, ids)
+        self.lookups[lookup] = _Lookup(ids, lookup.attrs.get("padding_idx", -1))
+
+    def fetch(self, ctx: jit.Context) -> None:
+        wanted, ends = self._distinct_ids(ctx)
+        sizes = ctx.temporary([3], "int64")
+        ctx.call(self._count, ctx.device, ends, sizes, writes=[sizes])
+        own, fetched, served = (Dim.computed(_size_at, sizes, as_dim(index)) for index in range(3))
+        self.own_ids, self.served_ids = wanted.reshape(own), ctx.temporary([served], "int64")
+        ctx.call(self._ask, ctx.device, wanted, self.served_ids, fetched, writes=[self.served_ids])
+        table = ctx.input("Table").reshape(self.shard.rows, self.width)
+        self.rows, outgoing = (ctx.temporary([count, self.width], table.dtype) for count in (fetched, served))
+        pick_rows(self.served_ids, table, outgoing, None, 0)
+        pick_rows(self.own_ids, table, self.rows.reshape(own, self.width), None, 0)
+        ctx.call(self._serve, ctx.device, outgoing, self.rows, writes=[self.rows])
+
+    def _distinct_ids(self, ctx: jit.Context) -> tuple[jit.Tensor, jit.Tensor]:
+        """`wanted` and `ends`, as `number_ids` gives them. Each lookup gets its `numbers`."""
+        share, lookups = self.shard.share, self.lookups.values()
+        share_rows = -(-share.height // share.ranks)
+        *firsts, count = accumulate(
+            (lookup.ids.rows for lookup in lookups), lambda a, b: total([a, b]), initial=as_dim(0)
+        )
+        keys, wanted, numbers = (ctx.temporary([count], "int64") for _ in range(3))
+        for lookup, first in zip(lookups, firsts, strict=True):
+            place_keys(lookup.ids, keys, first, share.rank, share.ranks, share_rows)
+        keys = ctx.sorted(keys, as_dim(share.ranks * share_rows))
+        ends = ctx.temporary([share.ranks], "int64")
+        number_ids(keys, share_rows, wanted, ends, numbers, over=ONE, cost=product([count, 16]))
+        for lookup, first in zip(lookups, firsts, strict=True):
+            lookup.numbers = ctx.temporary([lookup.ids.rows], "int64")
+            some_numbers(numbers, first, lookup.numbers)
+        return wanted, ends
+
+    def pick(self, operation: Operation, ctx: jit.Context) -> None:
+        lookup = self.lookups[operation]
+        out = ctx.output("Out").reshape(lookup.ids.rows, self.width)
+        pick_rows(lookup.numbers, self.rows, out, *lookup.padding)
+
+    def return_gradients(
+        self, ctx: jit.Context, gradients: Sequence[tuple[Operation, jit.Tensor]]
+    ) -> list[tuple[jit.Tensor, jit.Tensor]]:
+        """Sum these lookups' gradients by id. Returns the (ids, rows) of their mean that this rank owns."""
+        sums = ctx.temporary(self.rows.dims, self.rows.dtype)
+        copy(0.0, out=sums)
+        for operation, gradient in gradients:
+            lookup = self.lookups[operation]
+            values = gradient.reshape(lookup.ids.rows, self.width)
+            add_scaled_rows(values, 1 / self.ranks.size, sums, *lookup.padding, ids=lookup.numbers)
+        incoming = ctx.temporary([self.served_ids.rows, self.width], sums.dtype)
+        ctx.call(self._return, ctx.device, sums, incoming, writes=[incoming])
+        return [(self.own_ids, sums.reshape(self.own_ids.rows, self.width)), (self.served_ids, incoming)]
+
+    def _count(self, device: Device, ends: Array, sizes: Array) -> None:
+        """Tell each rank how many rows this one wants of it. `sizes` gets those own, fetched and served."""
+        check_one_table(self.ranks, "look up, as all ranks must,", self.name, self.shard.share)
+        rank, bounds = self.ranks.rank, [0, *ends.tolist()]
+        turns = [(owner - rank) % self.ranks.size for owner in range(self.ranks.size)]
+        counts = [bounds[turn + 1] - bounds[turn] if turn else 0 for turn in turns]
+        self.fetched_parts = Parts(counts, [bounds[turn] for turn in turns])
+        self.served_parts = Parts.in_turn(self.ranks.swap_counts(counts))
+        sizes[...] = device.place(np.array([bounds[1], bounds[-1], sum(self.served_parts.counts)]))
+
+    def _ask(self, device: Device, wanted: Array, served: Array, count: int) -> None:
+        """Taking `count` has it bound by now, so the fetched rows have memory when the own ones go in."""
+        self._swap("ask for rows", device, wanted[:count], self.fetched_parts, served, self.served_parts)
+
+    def _serve(self, device: Device, outgoing: Array, rows: Array) -> None:
+        self._swap("serve rows", device, outgoing, self.served_parts, rows, self.fetched_parts)
+
+    def _return(self, device: Device, sums: Array, incoming: Array) -> None:
+        self._swap("return gradients", device, sums, self.fetched_parts, incoming, self.served_parts)
+
+    def _swap(
+        self, purpose: str, device: Device, source: Array, sent: Parts, target: Array, got: Parts
+    ) -> None:
+        self.ranks.meet(f"{purpose} of a sharded table")
+        host = to_host(target)
+        self.ranks.all_to_all(to_host(source), sent, host, got)
+        if host is not target:
+            target[...] = device.place(host)
