@@ -58,13 +58,13 @@ def _peak_bytes(step: Step, cycle: int, synchronize: Callable[[], object]) -> fl
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-    before = _high_water_mark()
+    before = high_water_mark()
     for _ in range(cycle):
         step()
-    return _high_water_mark() - before
+    return high_water_mark() - before
 
 
-def _high_water_mark() -> int:
+def high_water_mark() -> int:
     (kibibytes,) = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(kibibytes) * 1024
 

@@ -7,7 +7,7 @@ formed. The other columns all run the model as written, and Ratio compares those
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -64,8 +64,13 @@ def inputs(sizes: list[int], width: int) -> Inputs:
 
 
 def miniflow(
-    given: Inputs, device: str, fuse: bool = True, wrap: Callable[[Any], Any] = lambda optimizer: optimizer
+    given: Inputs,
+    device: str,
+    fuse: bool = True,
+    wrap: Callable[[Any], Any] = lambda optimizer: optimizer,
+    rows: slice = slice(None),
 ) -> Training:
+    """For the suite `ranks`, `wrap` gets the optimizer, and `rows` are those that this rank holds."""
     import miniflow as mf
     from miniflow import layers as L
 
@@ -88,7 +93,9 @@ def miniflow(
     upcoming = feeds(given.batches, device)
     return (
         lambda: executor.run(program, next(upcoming), [loss]),
-        lambda: changes(given, executor.scope["table"], executor.scope["attention"]),
+        lambda: changes(
+            replace(given, table=given.table[rows]), executor.scope["table"], executor.scope["attention"]
+        ),
     )
 
 

@@ -1,10 +1,13 @@
 """A training step on two MPI ranks of one machine, against one plain process. Each has one thread.
 
-The "miniflow" column is the two ranks, which split each batch in halves, so Ratio is the speed-up.
-The ranker is that of its own suite. The perceptron has dense layers of 256, 512, 512 and 1.
+The ranks split each batch in halves. In the "miniflow" column they shard the table, so Ratio is the speed-up.
+The ranker is that of its own suite. The perceptron has dense layers of 256, 512, 512 and 1. "peak memory" is
+the largest of any rank's, as it starts, trains, saves and resumes a table of 2**20 by 128 under Adagrad.
+"bytes" are the ids, rows and gradients that the busiest rank sends to others in a step.
 """
 
 import dataclasses
+import gc
 import json
 import os
 import shutil
@@ -12,66 +15,98 @@ import statistics
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
 from benchmarks.case import MINIFLOW, Case, Options, Side
-from benchmarks.data import Ragged, normal
-from benchmarks.measures import TIME, Measure, Step
+from benchmarks.data import Ragged, feeds, normal, zipf
+from benchmarks.measures import MEMORY, TIME, Measure, Step, high_water_mark
 from benchmarks.suites import ranker
 
-ALONE = Side("one process", "miniflow", rival=True)
-CYCLE, SAMPLES = 4, 9
+ALONE, UNSHARDED = Side("one process", "miniflow", rival=True), Side("not sharded", "miniflow")
+CYCLE, ROWS_TIMED, LARGE_TABLE = 4, 100_000, [2**20, 128]
 
 
 class Job:
-    """A step that runs a whole job, which times itself."""
+    """A step that runs a whole job, which measures itself."""
 
-    def __init__(self, ranks: int, arguments: list[str], device: str) -> None:
+    def __init__(self, ranks: int, tables: str, arguments: list[str], device: str) -> None:
         mpiexec = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or "mpiexec"
-        self.command = [mpiexec, "-n", str(ranks), sys.executable, "-m", __name__, *arguments]
+        self.command = [mpiexec, "-n", str(ranks), sys.executable, "-m", __name__, tables, *arguments]
 
     def __call__(self) -> list[Any]:
-        one_thread = dict.fromkeys(["MINIFLOW_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
-        printed = subprocess.check_output(self.command, env=os.environ | one_thread, timeout=600)
-        self.seconds, changes = json.loads(printed)
+        settings = dict.fromkeys(["MINIFLOW_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
+        with tempfile.TemporaryDirectory() as directory:
+            settings["CHECKPOINT"] = str(Path(directory, "model.safetensors"))
+            printed = subprocess.check_output(self.command, env=os.environ | settings, timeout=600)
+        self.value, changes = json.loads(printed)
         return [changes]
 
 
 def cases(options: Options) -> Iterator[Case]:
-    forms = {MINIFLOW: {"two ranks": partial(Job, 2)}, ALONE: {"plain": partial(Job, 1)}}
-    reported = Measure(lambda job, *_: job.seconds, TIME.show)
-    for model, size in ("ranker", 256), ("ranker", 1024), ("ranker", 4096), ("perceptron", 1024):
-        if options.device == "cpu":
-            yield Case(f"{model}, batch {size}", partial(list, [model, str(size)]), forms, measure=reported)
+    if options.device != "cpu":
+        return
+    sharded, whole = ({"two ranks": partial(Job, 2, tables)} for tables in ("sharded", "whole"))
+    alone = {ALONE: {"plain": partial(Job, 1, "whole")}}
+
+    def case(name: str, arguments: list[object], forms: dict[Side, Any], measure: Measure) -> Case:
+        reported = Measure(lambda job, *_: job.value, measure.show)
+        return Case(name, partial(list, [*map(str, arguments)]), forms, measure=reported)
+
+    all_three = {MINIFLOW: sharded, UNSHARDED: whole, **alone}
+    for size in 256, 1024, 4096:
+        yield case(f"ranker, batch {size}", ["time", "ranker", size], all_three, TIME)
+    yield case("perceptron, batch 1024", ["time", "perceptron", 1024], {MINIFLOW: whole, **alone}, TIME)
+    yield case("peak memory", ["memory", "bag", 256], {MINIFLOW: sharded, **alone}, MEMORY)
+    for size in 256, 1024, 4096:
+        yield case(f"bytes, ranker, batch {size}", ["bytes", "ranker", size], {MINIFLOW: sharded}, MEMORY)
 
 
-def share(column: Any, rank: int, ranks: int) -> Any:
-    if not isinstance(column, Ragged):
-        return np.array_split(column, ranks)[rank]
-    offsets = column.offsets[[0, *np.cumsum([len(part) for part in np.array_split(column.lengths, ranks)])]]
-    return Ragged(column.data[offsets[rank] : offsets[rank + 1]], share(column.lengths, rank, ranks))
+@dataclasses.dataclass(frozen=True)
+class Rank:
+    """One process's place in the job."""
+
+    number: int
+    ranks: int
+    shards: bool
+
+    def share(self, column: Any) -> Any:
+        if not isinstance(column, Ragged):
+            return np.array_split(column, self.ranks)[self.number]
+        offsets = column.offsets[[0, *np.cumsum([*map(len, np.array_split(column.lengths, self.ranks))])]]
+        return Ragged(
+            column.data[offsets[self.number] : offsets[self.number + 1]], self.share(column.lengths)
+        )
+
+    def parallel(self, optimizer: Any) -> Any:
+        from miniflow import distributed
+
+        return distributed.data_parallel(optimizer, ["table"] * self.shards) if self.ranks > 1 else optimizer
 
 
-def ranker_training(size: int, mine: Callable[[Any], Any], wrap: Callable[[Any], Any]) -> ranker.Training:
+def ranker_training(size: int, rank: Rank) -> ranker.Training:
     given = ranker.inputs([size] * CYCLE, 128)
-    batches = [{name: mine(column) for name, column in batch.items()} for batch in given.batches]
-    return ranker.miniflow(dataclasses.replace(given, batches=batches), "cpu", wrap=wrap)
+    batches = [{name: rank.share(column) for name, column in batch.items()} for batch in given.batches]
+    rows = slice(rank.number, None, rank.ranks) if rank.shards else slice(None)
+    return ranker.miniflow(dataclasses.replace(given, batches=batches), "cpu", wrap=rank.parallel, rows=rows)
 
 
-def perceptron_training(size: int, mine: Callable[[Any], Any], wrap: Callable[[Any], Any]) -> ranker.Training:
+def perceptron_training(size: int, rank: Rank) -> ranker.Training:
     import miniflow as mf
     from miniflow import layers as L
 
     with mf.Program(seed=0) as program:
         hidden = L.fc(L.fc(mf.data("x", [-1, 256]), 512, "relu"), 512, "relu")
         error = L.fc(hidden, 1, name="out") - 1
-        wrap(mf.optimizer.SGD(0.001)).minimize(L.mean(error * error))
-    executor, feed = mf.Executor(), {"x": mine(normal(np.random.default_rng(0), size, 256))}
+        rank.parallel(mf.optimizer.SGD(0.001)).minimize(L.mean(error * error))
+    executor, feed = mf.Executor(), {"x": rank.share(normal(np.random.default_rng(0), size, 256))}
     return partial(executor.run, program, feed), lambda: [executor.scope["out.b"]]
 
 
@@ -82,18 +117,59 @@ def timed(step: Step) -> float:
     return (time.perf_counter() - start) / CYCLE
 
 
-def work(model: str, size: str) -> None:
-    from miniflow import distributed
+def step_time(step: Step, size: int) -> float:
+    return statistics.median(timed(step) for _ in range(max(9, ROWS_TIMED // (CYCLE * size))))
 
-    rank, ranks = distributed.rank(), distributed.world_size()
-    wrap = distributed.data_parallel if ranks > 1 else lambda optimizer: optimizer
-    training = {"ranker": ranker_training, "perceptron": perceptron_training}[model]
-    step, changes = training(int(size), partial(share, rank=rank, ranks=ranks), wrap)
-    timed(step)
-    learnt = np.asarray(changes()[-1]).tolist()
-    seconds = statistics.median(timed(step) for _ in range(SAMPLES))
-    if rank == 0:
-        print(json.dumps([seconds, learnt]))
+
+def bytes_sent(step: Step, size: int) -> float:
+    from miniflow.distributed.world import world
+
+    ranks, sent = world(), []
+    all_to_all = ranks.all_to_all
+
+    def counting(source: np.ndarray, parts: Any, *target: Any) -> None:
+        sent.append(sum(parts.counts) * source[:1].nbytes)
+        all_to_all(source, parts, *target)
+
+    with mock.patch.object(ranks, "all_to_all", counting):
+        timed(step)
+    return sum(sent) / CYCLE
+
+
+def peak_memory(rank: Rank, size: int) -> tuple[float, Any]:
+    import miniflow as mf
+    from miniflow import layers as L
+
+    with mf.Program(seed=0) as program:
+        words = L.embedding(mf.data("ids", [-1], "int64", lod_level=1), LARGE_TABLE, name="table")
+        error = L.fc(L.sequence_pool(words, "mean"), 1, name="out") - 1
+        rank.parallel(mf.optimizer.Adagrad(0.01)).minimize(L.mean(error * error))
+    ids = Ragged(zipf(np.random.default_rng(0), 60 * size, LARGE_TABLE[0]), np.full(size, 60))
+    feed, path = next(feeds([{"ids": rank.share(ids)}], "cpu")), Path(os.environ["CHECKPOINT"])
+
+    def train(scope: mf.Scope) -> Any:
+        mf.Executor(scope=scope).run(program, feed)
+        mf.save(path, program, scope)
+        return scope["out.b"]
+
+    train(mf.Scope())
+    gc.collect()
+    learnt = train(mf.load(path)[1])
+    return high_water_mark(), learnt
+
+
+def work(tables: str, figure: str, model: str, batch: str) -> None:
+    from mpi4py import MPI
+
+    rank, size = Rank(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, tables == "sharded"), int(batch)
+    if figure == "memory":
+        value, learnt = peak_memory(rank, size)
+    else:
+        step, changes = {"ranker": ranker_training, "perceptron": perceptron_training}[model](size, rank)
+        timed(step)
+        learnt, value = changes()[-1], {"time": step_time, "bytes": bytes_sent}[figure](step, size)
+    if values := MPI.COMM_WORLD.gather(value):
+        print(json.dumps([max(values), np.asarray(learnt).tolist()]))
 
 
 if __name__ == "__main__":
