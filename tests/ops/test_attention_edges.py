@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import miniflow as mf
 from miniflow import layers as L
-from miniflow.kernels.attention import LONG
+from miniflow.kernels.attention_grad import LONG
 
 HEADS, WIDTH = 2, 8
 

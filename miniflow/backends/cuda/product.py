@@ -75,6 +75,8 @@ def upper_bound(size: Expr, lets: Mapping[Expr, Expr]) -> float:
             add(terms, lets[expr], factor)
         elif expr.op in ("add", "sub"):
             add(add(terms, expr.args[0], factor), expr.args[1], factor if expr.op == "add" else -factor)
+        elif expr.op == "mul" and expr.args[1].op == "const":
+            add(terms, expr.args[0], factor * expr.args[1].value)
         elif expr.op == "const":
             terms[None] += factor * expr.value
         else:
