@@ -187,12 +187,16 @@ class Emitter(Writer):
     def dot(self, dot: tree.Dot) -> None:
         tiling, type = self.tilings[id(dot)], TYPES[dot.out.buffer.dtype]
         sizes = tiling.rows, tiling.columns, tiling.depth, tiling.tall, tiling.wide
-        form = ", ".join(map(str, (type, *sizes, int(dot.a.transposed), int(dot.b.transposed))))
+        form = ", ".join(map(str, (type, *sizes, tiling.single, dot.a.transposed, dot.b.transposed))).lower()
         tiles = (
             f"{t.buffer.name}, {self.text(t.index)}, {self.text(t.stride)}" for t in (dot.a, dot.b, dot.out)
         )
         rest = map(self.text, tree.expressions_in(dot)[-4:])
         self.line(f"dot<{form}>(lane, ({type}*)stage, {', '.join([*tiles, *rest])});")
+
+    def rolled(self, head: str) -> str:
+        """Beside products, unrolling a loop would cost registers, and seconds of compilation."""
+        return f"ROLLED {head}" if self.tilings else head
 
     def subteam(self, loop: tree.For) -> int | None:
         """Only a team larger than a warp splits, and only if the loop has no locals in its registers."""
@@ -207,8 +211,9 @@ class Emitter(Writer):
         after, whole, var = self.unordered, self.team, loop.var.value
         self.unordered, self.team = set(), threads
         start, step = f"{self.text(loop.start)} + lane / {threads}", whole // threads
-        self.line("#pragma unroll 1")
-        with self.braces(f"for ({var} = {start}; {var} < {self.text(loop.stop)}; {var} += {step})"):
+        with self.braces(
+            self.rolled(f"for ({var} = {start}; {var} < {self.text(loop.stop)}; {var} += {step})")
+        ):
             self.line(f"const int team = {threads}, lane = threadIdx.x % team;")
             self.block(loop.body)
         self.unordered, self.team = after, whole
@@ -250,8 +255,9 @@ class Emitter(Writer):
             self.unordered = after  # an iteration follows the one before it
             var, step = statement.var.value, statement.step
             start, stop = self.text(statement.start), self.text(statement.stop)
+            head = f"for ({var} = {start}; {var} {'<' if step > 0 else '>'} {stop}; {var} += {step})"
             with self.braces(
-                f"for ({var} = {start}; {var} {'<' if step > 0 else '>'} {stop}; {var} += {step})"
+                head if (statement.stop - statement.start).op == "const" and self.loop else self.rolled(head)
             ):
                 self.block(statement.body, singly)
         else:
@@ -317,8 +323,7 @@ class Emitter(Writer):
             # Begin a little early, so that vectors are aligned wherever the row or sequence starts.
             first = f"{start} - ({self.text(origin + loop.start)} & (V - 1))"
             low, high = f"most<i64>({start} - {var}, 0)", f"least<i64>({stop} - {var}, V)"
-        with self.braces(
-            f"if ({start} < {stop}) for ({var} = {first} + lane * V; {var} < {stop}; {var} += team * V)"
-        ):
+        head = self.rolled(f"for ({var} = {first} + lane * V; {var} < {stop}; {var} += team * V)")
+        with self.braces(f"if ({start} < {stop}) {head}"):
             self.line(limits.format(low, high))
             yield

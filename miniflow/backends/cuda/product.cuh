@@ -1,6 +1,8 @@
 
 // The matrix product, for a team that has its thread block to itself. product.py chooses the sizes.
 
+#define ROLLED _Pragma("unroll 1")
+
 // A slice of one operand on its way to shared memory: SIZE rows of `a`, or columns of `b`, by DEPTH.
 // Neighbouring threads read neighbouring elements. Where those run `DEEP`, along the depth, a warp takes
 // 4 runs of 8; the 16 bytes that pad each staged row then put its 32 elements in different banks.
@@ -34,7 +36,7 @@ template <class T, int TEAM, int SIZE, int DEPTH, bool DEEP> struct Slice {
 
 // `out = a @ b`, or `out += a @ b`, in tiles of ROWS by COLUMNS. Each thread keeps TALL by V elements of a
 // tile in registers. It fetches the next slices of the operands while it multiplies those in `stage`.
-template <class T, int ROWS, int COLUMNS, int DEPTH, int TALL, int V, bool A_TRANSPOSED, bool B_TRANSPOSED>
+template <class T, int ROWS, int COLUMNS, int DEPTH, int TALL, int V, bool SINGLE, bool A_TRANSPOSED, bool B_TRANSPOSED>
 INLINE void dot(
     int lane, T* stage, const T* a, i64 a_index, i64 a_stride, const T* b, i64 b_index, i64 b_stride,
     T* out, i64 out_index, i64 out_stride, i64 rows, i64 columns, i64 depth, bool adds
@@ -42,29 +44,27 @@ INLINE void dot(
     constexpr int DOWN = ROWS / TALL, ACROSS = COLUMNS / V, TEAM = DOWN * ACROSS;
     // A warp covers a patch of the tile, 8 threads wide if it can be, so that its threads share their reads.
     constexpr int PATCH = DOWN < 4 ? 32 / DOWN : ACROSS < 8 ? ACROSS : 8;
+    // Hides the lane from the compiler, which would else keep every product's addresses in registers throughout.
+    asm volatile("" : "+r"(lane));
     const int y = lane / PATCH % DOWN * TALL, x = (lane / (PATCH * DOWN) * PATCH + lane % PATCH) * V;
     Slice<T, TEAM, ROWS, DEPTH, !A_TRANSPOSED> next_a;
     Slice<T, TEAM, COLUMNS, DEPTH, B_TRANSPOSED> next_b;
     T *const staged_a = stage, *const staged_b = stage + DEPTH * next_a.PITCH;
-#pragma unroll 1
-    for (i64 top = 0; top < rows; top += ROWS) {
-#pragma unroll 1
-        for (i64 left = 0; left < columns; left += COLUMNS) {
+    ROLLED for (i64 top = 0; top < (SINGLE ? 1 : rows); top += ROWS) {
+        ROLLED for (i64 left = 0; left < (SINGLE ? 1 : columns); left += COLUMNS) {
             const int height = least<i64>(rows - top, ROWS), width = least<i64>(columns - left, COLUMNS);
             const bool inside = y < height && x < width;
             Pack<T, V> totals[TALL] = {};
             int staged = 0;
-#pragma unroll 1
-            for (i64 first = 0;; first += DEPTH) {
+            ROLLED for (i64 first = 0;; first += DEPTH) {
                 const int coming = least<i64>(depth - first, DEPTH);
                 if (coming > 0) {
                     next_a.fetch(lane, a + a_index, a_stride, top, first, height, coming);
                     next_b.fetch(lane, b + b_index, b_stride, left, first, width, coming);
                 }
-#pragma unroll 1
-                for (int eight = 0; inside && eight < staged; eight += 8) {
+                ROLLED for (int four = 0; inside && four < staged; four += 4) {
 #pragma unroll
-                    for (int k = eight; k < eight + 8; ++k) {
+                    for (int k = four; k < four + 4; ++k) {
                         const Pack<T, TALL> p = *(const Pack<T, TALL>*)(staged_a + k * next_a.PITCH + y);
                         const Pack<T, V> q = *(const Pack<T, V>*)(staged_b + k * next_b.PITCH + x);
 #pragma unroll

@@ -1,6 +1,6 @@
 """The sizes of the tiles in which a team computes a `dot`. The code is in `product.cuh`.
 
-They follow from the most rows and columns that the product can have, and decide nothing but its speed.
+They follow from the most rows and columns that the product can have.
 """
 
 from __future__ import annotations
@@ -29,6 +29,7 @@ class Tiling:
     depth: int  # of a slice
     tall: int  # a thread's rows
     wide: int  # and its columns
+    single: bool  # whether one tile always covers the product
     itemsize: int
 
     @property
@@ -39,8 +40,13 @@ class Tiling:
 def tilings(block: tree.Block, team: int) -> dict[int, Tiling]:
     """For each `dot`, by its id."""
     statements = [*tree.walk(block)]
-    lets = {s.var: s.value for s in statements if isinstance(s, tree.Assign) and not s.var.mutable}
-    return {id(dot): _tiling(dot, team, lets) for dot in statements if isinstance(dot, tree.Dot)}
+    if not (dots := [statement for statement in statements if isinstance(statement, tree.Dot)]):
+        return {}
+    assigns = [s for s in statements if isinstance(s, tree.Assign) and s.var.dtype == tree.INT]
+    lets = {
+        s.var: s.value for s in assigns if not any(part.mutable for part in tree.parts_of(s.var, s.value))
+    }
+    return {id(dot): _tiling(dot, team, lets) for dot in dots}
 
 
 def stage_bytes(tilings: Mapping[int, Tiling]) -> int:
@@ -48,21 +54,23 @@ def stage_bytes(tilings: Mapping[int, Tiling]) -> int:
     return max((tiling.stage_bytes for tiling in tilings.values()), default=0)
 
 
-def _tiling(dot: tree.Dot, team: int, lets: Mapping[Expr, Expr]) -> Tiling:
-    def extent(size: Expr, most: int) -> int:
-        bound = upper_bound(size, lets)
-        return min(UNBOUNDED if bound == math.inf else 1 << max(int(bound) - 1, 0).bit_length(), most)
+def _extent(bound: float, most: int) -> int:
+    return min(UNBOUNDED if bound == math.inf else 1 << max(int(bound) - 1, 0).bit_length(), most)
 
+
+def _tiling(dot: tree.Dot, team: int, lets: Mapping[Expr, Expr]) -> Tiling:
     assert team > 32, "a product needs a thread block to itself"
+    most_rows, most_columns, most_depth = (upper_bound(n, lets) for n in (dot.rows, dot.columns, dot.depth))
+    rows, columns = _extent(most_rows, MAX_ROWS), _extent(most_columns, MAX_COLUMNS)
     itemsize = np.dtype(dot.out.buffer.dtype).itemsize
-    rows, columns, vector = extent(dot.rows, MAX_ROWS), extent(dot.columns, MAX_COLUMNS), 16 // itemsize
+    vector = 16 // itemsize
     while rows * columns > team * MAX_TALL * vector:
         rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
     columns = max(columns, team // rows)
-    each = rows * columns // team
+    each, single = rows * columns // team, most_rows <= rows and most_columns <= columns
     wide = max(min(1 << each.bit_length() // 2, vector, columns), each // rows)
-    depths = (32, 16, 8) if extent(dot.depth, 32) > 16 else (16, 8)
-    choices = (Tiling(rows, columns, depth, each // wide, wide, itemsize) for depth in depths)
+    depths = (32, 16, 8) if most_depth > 16 else (16, 8)
+    choices = (Tiling(rows, columns, depth, each // wide, wide, single, itemsize) for depth in depths)
     return next(tiling for tiling in choices if tiling.stage_bytes <= MAX_STAGE or tiling.depth == 8)
 
 
