@@ -25,7 +25,7 @@ float fmodf(float, float) noexcept;
 #define __device__
 #define __global__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static __attribute__((section("shared"), used))
 #define __int_as_float(bits) __builtin_bit_cast(float, bits)

@@ -57,7 +57,7 @@ def source(routine: TeamRoutine) -> str:
     if isinstance(routine, Merged):
         return routine.source
     code, out = code_of(routine), Writer()
-    with out.kernel(code.parameters, code.shared):
+    with out.kernel(code.parameters, code.shared, code.multiplies):
         out.line("const int place = threadIdx.y;")
         out.line("const i64 chunk = (i64)blockIdx.x * blockDim.y + place;")
         out.line("if (chunk >= chunks) return;")
@@ -256,9 +256,8 @@ class Emitter(Writer):
             var, step = statement.var.value, statement.step
             start, stop = self.text(statement.start), self.text(statement.stop)
             head = f"for ({var} = {start}; {var} {'<' if step > 0 else '>'} {stop}; {var} += {step})"
-            with self.braces(
-                head if (statement.stop - statement.start).op == "const" and self.loop else self.rolled(head)
-            ):
+            fixed = self.loop and (statement.stop - statement.start).op == "const"
+            with self.braces(head if fixed else self.rolled(head)):
                 self.block(statement.body, singly)
         else:
             self.unordered = after

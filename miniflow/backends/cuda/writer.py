@@ -54,9 +54,12 @@ class Writer:
         self.line("}")
 
     @contextmanager
-    def kernel(self, parameters: Declarations, shared: int) -> Iterator[None]:
-        """`shared` is the bytes of shared memory that it has under that name."""
-        head = f'extern "C" __global__ void __launch_bounds__({MAX_TEAM})'
+    def kernel(self, parameters: Declarations, shared: int, multiplies: bool) -> Iterator[None]:
+        """`shared` is the bytes of shared memory that it has under that name.
+
+        A kernel with products asks for only one resident block, so that it spills nothing to fit another.
+        """
+        head = f'extern "C" __global__ void __launch_bounds__({MAX_TEAM}{",1" * multiplies})'
         with self.braces(f"{head} body(i64* status, i64 chunks{listed(parameters)})"):
             if shared:
                 self.line(f"__shared__ __align__(16) char shared[{shared}];")
