@@ -22,7 +22,7 @@ from miniflow.core.errors import CompileError, InvalidError
 from miniflow.core.program import Operation
 from miniflow.jit import standard
 from miniflow.jit.body import Body, NumberType, ViewType, returning, simplified, translate
-from miniflow.jit.context import SparseRows
+from miniflow.jit.context import SortedIds, SparseRows
 from miniflow.jit.function import Function, launcher
 from miniflow.jit.language import In, Out, Scatter, SeqIn, SeqOut, SeqSum, Shared, Siblings, Sum, View
 from miniflow.jit.tensor import MAX_LOCAL, WIDE, Storage, Tensor
@@ -89,7 +89,7 @@ class Recorder:
         *args: Any,
         out: Any = None,
         over: Dim | None = None,
-        ids: Tensor | None = None,
+        ids: Tensor | SortedIds | None = None,
         when: Dim | None = None,
         unless: Dim | None = None,
         cost: Dim | int | None = None,
@@ -161,14 +161,18 @@ class Recorder:
         if first is not second:
             self.nodes.append(Demand([Agreement(first, second, self.operation, lods=False)]))
 
-    def _order(self, ids: Tensor | None, rows: Dim, height: Dim) -> tuple[Tensor, ...]:
+    def _order(self, ids: Tensor | SortedIds | None, rows: Dim, height: Dim) -> tuple[Tensor, ...]:
         """Sort the rows by id, so that each id's rows can be summed by one thread, in order."""
         if ids is None:
             raise CompileError("a body with a Scatter parameter must be launched with ids=")
+        ids, order = ids if isinstance(ids, SortedIds) else (ids, None)
         self._equal(ids.size, rows)
         keys, numbers = Tensor.new([rows], "int64"), Tensor.new([rows], "int64") if rows.ragged else None
         standard.make_keys(ids.reshape(rows), height, keys, numbers)
-        keys = self.sorted(keys, height)
+        if order:
+            standard.take_keys(order, keys, keys := Tensor.new([rows], "int64"))
+        else:
+            keys = self.sorted(keys, height)
         return (keys, numbers) if numbers else (keys,)
 
     def _launch_elements(

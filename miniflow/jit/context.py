@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,6 +26,13 @@ class SparseRows:
 
     parts: tuple[tuple[Tensor, Tensor], ...]
     distinct: bool = False  # one part with rising ids, in which a row that repeats an id is zero
+
+
+class SortedIds(NamedTuple):
+    """The `ids=` of a scatter that needs no sort, since these sorted keys put its rows in the same order."""
+
+    ids: Tensor
+    keys: Tensor
 
 
 class Recorder(Protocol):

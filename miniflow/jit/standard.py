@@ -2,7 +2,7 @@
 
 from miniflow.jit.expressions import Primitive
 from miniflow.jit.function import helper, per_element, per_row
-from miniflow.jit.language import In, Out, Scatter, SharedOut, View, lanes, require, row, sequence
+from miniflow.jit.language import In, Out, Scatter, Shared, SharedOut, View, lanes, require, row, sequence
 
 truncate = Primitive("truncate")  # like `int`, but it cannot fail: it saturates, and gives 0 for NaN
 
@@ -39,6 +39,11 @@ def make_keys(ids: In, height: int, key: Out, number: Out) -> None:
     key[0] = checked(ids[0], height) << ROW_BITS | row()
     if number is not None:
         number[0] = sequence()
+
+
+@per_row
+def take_keys(order: In, keys: Shared, out: Out) -> None:
+    out[0] = keys[order[0] & ROW_MASK]
 
 
 @helper

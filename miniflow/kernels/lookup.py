@@ -7,6 +7,7 @@ from miniflow.compiler.schedule import count_below
 from miniflow.core.dims import ONE, Dim, as_dim, product
 from miniflow.core.dtypes import DTYPES, Array
 from miniflow.jit import In, Out, Shared, SharedOut, lanes, prefetch, row
+from miniflow.jit.context import SortedIds
 from miniflow.jit.language import LOOKAHEAD
 from miniflow.jit.standard import ROW_BITS, ROW_MASK, add_rows, checked, copy
 from miniflow.kernels.axes import take_rows
@@ -128,5 +129,5 @@ def merged(ctx: jit.Context, rows: jit.SparseRows, table: jit.Tensor) -> tuple[j
     for (ids, values), first in zip(rows.parts, starts, strict=False):
         slots = ctx.temporary([values.rows], "int64")
         take_rows(numbers, slots, first) if ctx.on_host else find_slot(ids, keys, table.rows, slots)
-        add_rows(values, sums, ids=slots)
+        add_rows(values, sums, ids=SortedIds(slots, keys) if len(rows.parts) == 1 else slots)
     return distinct, sums
