@@ -44,6 +44,7 @@ const Entry* entry;
 void** arguments;
 Coordinates block_size;
 unsigned block, current;
+unsigned at_block_barrier;  // the threads' count of barriers after the block's last one
 uint64_t launch_ticket;  // its place in the driver's order
 uint32_t launch_stamp, block_stamp, stamps;
 Shadow shared_shadow[48 << 10];
@@ -106,12 +107,13 @@ bool release(unsigned thread, unsigned count) {
         if (state == AT_SHUFFLE) threads[other].received = threads[threads[other].source].bits;
         else threads[other].barriers = barriers + 1;
     }
+    if (all) at_block_barrier = barriers + 1;
     return true;
 }
 
 void run_block() {
     const unsigned count = block_size.x * block_size.y;
-    block_stamp = ++stamps;
+    block_stamp = ++stamps, at_block_barrier = 0;
     memset(entry->shared, 0xff, entry->shared_end - entry->shared);
     for (unsigned i = 0; i < count; ++i) threads[i].state = READY, threads[i].barriers = 0;
     for (bool waiting = true; waiting;) {
@@ -128,7 +130,10 @@ void run_block() {
 
 bool races(const Touch& earlier, const Touch& now) {
     if (!earlier.team || earlier.thread == now.thread) return false;
-    return earlier.team != now.team || earlier.barriers == now.barriers;
+    if (earlier.team != now.team || earlier.barriers == now.barriers) return true;
+    if (earlier.barriers < at_block_barrier || earlier.thread == SEVERAL) return false;
+    // A row of the block may be cut into smaller teams, whose barriers order only their own threads.
+    return earlier.thread / 32 != now.thread / 32 || !(threads[current].mask >> (earlier.thread & 31) & 1);
 }
 
 void record(Shadow& shadow, uint32_t stamp, bool writes) {
