@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
+import training_steps
+from kernel_resources import resources, sources_of
 from support import ranker
 
 import miniflow as mf
@@ -29,13 +31,20 @@ BUILT_IN = sorted(type for type, op in mf.registry.ops.items() if op.infer.__mod
 
 
 @pytest.fixture(scope="module")
-def ptx_of():
-    """Compiles sources to machine code for each target, and gives the PTX of each on the way."""
+def real():
+    """CuPy's own NVRTC, found before the emulator takes CuPy's place."""
     real = pytest.importorskip("cupy").cuda.nvrtc
     try:
-        version = str(real.getVersion())
+        real.getVersion()
     except (RuntimeError, ImportError) as error:
         pytest.skip(f"CuPy finds no NVRTC: {error}")
+    return real
+
+
+@pytest.fixture(scope="module")
+def ptx_of(real):
+    """Compiles sources to machine code for each target, and gives the PTX of each on the way."""
+    version = str(real.getVersion())
     keeping_ptx = SimpleNamespace(**vars(real) | {"getCUBIN": lambda p: real.getCUBIN(p) and real.getPTX(p)})
 
     def compile_all(sources):
@@ -110,3 +119,26 @@ def test_ranker_compiles_to_vectors_in_registers(ptx_of, sources):
     for ptx in ptx_of([*dict.fromkeys(sources)]):
         assert "ld.global.nc.v4.f32" in ptx and "st.global.v4.f32" in ptx
         assert "__local_depot" not in ptx
+
+
+@pytest.mark.parametrize("model", ["lstm", "ranker", "transformer"] if FULL else ["lstm"])
+def test_no_kernel_of_a_training_step_spills(model, real, emulated):
+    program, loss, _ = getattr(training_steps, model)()
+    used = resources(real, sources_of(program, [loss]))
+    assert used and not any(kernel.spilled or kernel.stack for kernel in used), used
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_attention_keeps_its_scratch_in_shared_memory(dtype, real, emulated, monkeypatch):
+    routines, make = [], emit.Emitter
+    monkeypatch.setattr(emit, "Emitter", lambda routine: routines.append(routine) or make(routine))
+    with mf.Program() as program:
+        inputs = [mf.data(name, [-1, 256], dtype, 1) for name in "qkv"]
+        out = mf.layers.sequence_attention(*inputs, 2, causal=True)
+        fetches = [out, *mf.gradients([out], inputs)]
+    sources = sources_of(program, fetches)
+    homes = [home for routine in routines for home in routine.homes.values()]
+    assert len(homes) >= 10 and set(homes) == {"shared"}
+    if FULL:
+        used = resources(real, sources)
+        assert all(kernel.shared <= 48 * 1024 and not kernel.stack for kernel in used), used

@@ -26,11 +26,13 @@ def many_products(x: Shared, out: SharedOut):
     dot(x[:9, 1:4].T, x[:9], out[:3], add=True)
     dot(x[:, :5], x[:2, :5].T, out[:, 5:7], add=True)
     dot(x[:0, :20].T, x[:20, :0].T, out[30:50, 30:50])
+    dot(x[:3, :139], x[:50, 1:140].T, out[60:63, :50], add=True)  # these are deep, so the team splits
+    dot(x[9:10], x[:1].T, out[64:65, 3:4])
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_dot_at_ragged_edges(cuda, dtype):
-    (x,) = whole_numbers((67, 71), dtype=dtype)
+    (x,) = whole_numbers((67, 141), dtype=dtype)
 
     def declare(x, out):
         copy(x, out=out)
@@ -43,6 +45,8 @@ def test_dot_at_ragged_edges(cuda, dtype):
     expected[:3] += x[:9, 1:4].T @ x[:9]
     expected[:, 5:7] += x[:, :5] @ x[:2, :5].T
     expected[30:50, 30:50] = 0
+    expected[60:63, :50] += x[:3, :139] @ x[:50, 1:140].T
+    expected[64, 3] = x[9] @ x[0]
     assert_array_equal(np.asarray(result), expected, strict=True)
 
 

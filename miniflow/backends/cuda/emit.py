@@ -57,7 +57,7 @@ def source(routine: TeamRoutine) -> str:
     if isinstance(routine, Merged):
         return routine.source
     code, out = code_of(routine), Writer()
-    with out.kernel(code.parameters, code.shared, code.multiplies):
+    with out.kernel(code.parameters, code.shared):
         out.line("const int place = threadIdx.y;")
         out.line("const i64 chunk = (i64)blockIdx.x * blockDim.y + place;")
         out.line("if (chunk >= chunks) return;")
@@ -186,7 +186,7 @@ class Emitter(Writer):
 
     def dot(self, dot: tree.Dot) -> None:
         tiling, type = self.tilings[id(dot)], TYPES[dot.out.buffer.dtype]
-        sizes = tiling.rows, tiling.columns, tiling.depth, tiling.tall, tiling.wide
+        sizes = tiling.rows, tiling.columns, tiling.depth, tiling.tall, tiling.wide, tiling.parts
         form = ", ".join(map(str, (type, *sizes, tiling.single, dot.a.transposed, dot.b.transposed))).lower()
         tiles = (
             f"{t.buffer.name}, {self.text(t.index)}, {self.text(t.stride)}" for t in (dot.a, dot.b, dot.out)

@@ -112,8 +112,7 @@ class _Merger(Writer):
             ):
                 self.paste(self.codes[task].body)
         shared = max(code.shared for code in self.codes.values())
-        multiplies = any(code.multiplies for code in self.codes.values())
-        with self.kernel(declarations(self.parameters.values(), written), shared, multiplies):
+        with self.kernel(declarations(self.parameters.values(), written), shared):
             self.leave_on_failure(str(self.threads), bool(self.failures))
             self.bisect([(run[-1], partial(self.call, number, run)) for number, run in enumerate(runs)])
         return str(self)

@@ -34,19 +34,40 @@ template <class T, int TEAM, int SIZE, int DEPTH, bool DEEP> struct Slice {
     }
 };
 
-// `out = a @ b`, or `out += a @ b`, in tiles of ROWS by COLUMNS. Each thread keeps TALL by V elements of a
-// tile in registers. It fetches the next slices of the operands while it multiplies those in `stage`.
-template <class T, int ROWS, int COLUMNS, int DEPTH, int TALL, int V, bool SINGLE, bool A_TRANSPOSED, bool B_TRANSPOSED>
+// Adds the other parts' totals to the first's, in order. `own` is the thread's place in shared memory.
+template <int PARTS, int PART, class T, int V, int TALL>
+INLINE void add_parts(Pack<T, V> (&totals)[TALL], Pack<T, V>* own, int part) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < TALL; ++i) own[(part * TALL + i) * PART] = totals[i];
+    __syncthreads();
+    if (part) return;
+#pragma unroll
+    for (int i = TALL; i < PARTS * TALL; ++i) {
+        const Pack<T, V> other = own[i * PART];
+#pragma unroll
+        for (int k = 0; k < V; ++k) totals[i % TALL].at[k] += other.at[k];
+    }
+}
+
+// `out = a @ b`, or `out += a @ b`, in tiles of ROWS by COLUMNS, or in a SINGLE one. Each thread keeps TALL by V
+// elements of a tile in registers. It fetches the next slices of the operands while it multiplies those in
+// `stage`. Where a tile is small for the team, PARTS of the team share out each slice's depth.
+template <
+    class T, int ROWS, int COLUMNS, int DEPTH, int TALL, int V, int PARTS,
+    bool SINGLE, bool A_TRANSPOSED, bool B_TRANSPOSED
+>
 INLINE void dot(
     int lane, T* stage, const T* a, i64 a_index, i64 a_stride, const T* b, i64 b_index, i64 b_stride,
     T* out, i64 out_index, i64 out_stride, i64 rows, i64 columns, i64 depth, bool adds
 ) {
-    constexpr int DOWN = ROWS / TALL, ACROSS = COLUMNS / V, TEAM = DOWN * ACROSS;
+    constexpr int DOWN = ROWS / TALL, ACROSS = COLUMNS / V, PART = DOWN * ACROSS, TEAM = PART * PARTS;
     // A warp covers a patch of the tile, 8 threads wide if it can be, so that its threads share their reads.
-    constexpr int PATCH = DOWN < 4 ? 32 / DOWN : ACROSS < 8 ? ACROSS : 8;
+    constexpr int WIDEST = DOWN < 4 ? 32 / DOWN : 8, PATCH = ACROSS < WIDEST ? ACROSS : WIDEST;
     // Hides the lane from the compiler, which would else keep every product's addresses in registers throughout.
     asm volatile("" : "+r"(lane));
-    const int y = lane / PATCH % DOWN * TALL, x = (lane / (PATCH * DOWN) * PATCH + lane % PATCH) * V;
+    const unsigned part = PARTS > 1 ? lane / PART : 0, seat = lane % PART;
+    const int y = seat / PATCH % DOWN * TALL, x = (seat / (PATCH * DOWN) * PATCH + seat % PATCH) * V;
     Slice<T, TEAM, ROWS, DEPTH, !A_TRANSPOSED> next_a;
     Slice<T, TEAM, COLUMNS, DEPTH, B_TRANSPOSED> next_b;
     T *const staged_a = stage, *const staged_b = stage + DEPTH * next_a.PITCH;
@@ -62,7 +83,7 @@ INLINE void dot(
                     next_a.fetch(lane, a + a_index, a_stride, top, first, height, coming);
                     next_b.fetch(lane, b + b_index, b_stride, left, first, width, coming);
                 }
-                ROLLED for (int four = 0; inside && four < staged; four += 4) {
+                ROLLED for (int four = 4 * part; inside && four < staged; four += 4 * PARTS) {
 #pragma unroll
                     for (int k = four; k < four + 4; ++k) {
                         const Pack<T, TALL> p = *(const Pack<T, TALL>*)(staged_a + k * next_a.PITCH + y);
@@ -77,10 +98,11 @@ INLINE void dot(
                 staged = coming;
                 __syncthreads();
             }
+            if (PARTS > 1) add_parts<PARTS, PART>(totals, (Pack<T, V>*)stage + seat, part);
             const int lo = 0, hi = least(width - x, V);
 #pragma unroll
             for (int i = 0; i < TALL; ++i) {
-                if (!inside || y + i >= height) continue;
+                if (part || !inside || y + i >= height) continue;
                 const i64 index = out_index + (top + y + i) * out_stride + left + x;
                 if (adds) {
                     T before[V];

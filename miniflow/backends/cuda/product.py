@@ -18,6 +18,7 @@ from miniflow.jit.tree import Expr
 MAX_ROWS, MAX_COLUMNS = 128, 256  # of a tile
 UNBOUNDED = 64  # rows or columns of a tile, where the product may have any number
 MAX_TALL = 8  # rows that a thread keeps in registers, 16 bytes of each
+DEEP, MAX_PARTS = 128, 8  # from this depth on, a small tile is worth splitting among so many parts of a team
 MAX_STAGE = 18_000  # bytes of shared memory for the operands' slices
 MAX_CHOICES = 8  # minima and maxima that a bound looks into
 
@@ -29,12 +30,14 @@ class Tiling:
     depth: int  # of a slice
     tall: int  # a thread's rows
     wide: int  # and its columns
+    parts: int  # of the team, that share out a slice's depth
     single: bool  # whether one tile always covers the product
     itemsize: int
 
     @property
     def stage_bytes(self) -> int:
-        return self.depth * ((self.rows + self.columns) * self.itemsize + 2 * 16)
+        slices = self.depth * ((self.rows + self.columns) * self.itemsize + 2 * 16)
+        return max(slices, self.parts * self.rows * self.columns * self.itemsize * (self.parts > 1))
 
 
 def tilings(block: tree.Block, team: int) -> dict[int, Tiling]:
@@ -66,11 +69,13 @@ def _tiling(dot: tree.Dot, team: int, lets: Mapping[Expr, Expr]) -> Tiling:
     vector = 16 // itemsize
     while rows * columns > team * MAX_TALL * vector:
         rows, columns = (rows // 2, columns) if rows >= columns else (rows, columns // 2)
-    columns = max(columns, team // rows)
-    each, single = rows * columns // team, most_rows <= rows and most_columns <= columns
+    spare = team * min(rows, 2) * vector // (rows * columns)  # parts, if each thread held two vectors
+    parts = min(max(spare, 1), MAX_PARTS) if DEEP <= most_depth < math.inf else 1
+    columns = max(columns, team // parts // rows)
+    each, single = rows * columns * parts // team, most_rows <= rows and most_columns <= columns
     wide = max(min(1 << each.bit_length() // 2, vector, columns), each // rows)
     depths = (32, 16, 8) if most_depth > 16 else (16, 8)
-    choices = (Tiling(rows, columns, depth, each // wide, wide, single, itemsize) for depth in depths)
+    choices = (Tiling(rows, columns, depth, each // wide, wide, parts, single, itemsize) for depth in depths)
     return next(tiling for tiling in choices if tiling.stage_bytes <= MAX_STAGE or tiling.depth == 8)
 
 

@@ -54,12 +54,12 @@ class Writer:
         self.line("}")
 
     @contextmanager
-    def kernel(self, parameters: Declarations, shared: int, multiplies: bool) -> Iterator[None]:
+    def kernel(self, parameters: Declarations, shared: int) -> Iterator[None]:
         """`shared` is the bytes of shared memory that it has under that name.
 
-        A kernel with products asks for only one resident block, so that it spills nothing to fit another.
+        The bounds ask for just one resident block, or the assembler would spill registers to fit another.
         """
-        head = f'extern "C" __global__ void __launch_bounds__({MAX_TEAM}{",1" * multiplies})'
+        head = f'extern "C" __global__ void __launch_bounds__({MAX_TEAM},1)'
         with self.braces(f"{head} body(i64* status, i64 chunks{listed(parameters)})"):
             if shared:
                 self.line(f"__shared__ __align__(16) char shared[{shared}];")
