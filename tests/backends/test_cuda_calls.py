@@ -38,6 +38,30 @@ def test_reading_state_waits_for_a_run_on_another_stream(reader, emulated, tmp_p
     np.testing.assert_allclose(scope["layer.w"], expected, rtol=1e-6)
 
 
+def test_reading_state_waits_for_a_run_that_another_overtook(emulated):
+    @mf.op(no_grad=True)
+    def overtaken(x: mf.Variable) -> mf.Variable:
+        return x.like()
+
+    @mf.kernel(overtaken, "cuda", "float32")
+    def run_another(ctx):
+        ctx.output("Out").data[...] = ctx.input("X").data
+        with emulated.cuda.Stream():
+            train_once("cuda")
+
+    try:
+        with mf.Program() as program:
+            mf.optimizer.SGD(1.0).minimize(
+                L.mean(mf.parameter("w", [1], init=0) * overtaken(mf.data("x", [1])))
+            )
+        executor = mf.Executor("cuda")
+        with emulated.cuda.Stream():
+            executor.run(program, {"x": [3.0]})
+    finally:
+        mf.registry.remove_op("overtaken")
+    assert executor.scope["w"].tolist() == [-3]
+
+
 def test_a_second_gpu_leaves_the_first_alone(emulated, monkeypatch, tmp_path):
     runtime, chosen, used = emulated.cuda.runtime, [], set()
     allocate, upload, set_device = emulated.empty, emulated.array, runtime.setDevice

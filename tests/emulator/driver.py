@@ -94,7 +94,7 @@ Stream.null = Stream(null=True)
 
 class PinnedMemoryPointer(bytearray):
     def __init__(self, size):
-        super().__init__(b"\xff" * size)
+        super().__init__(size)
         self.ptr = ctypes.addressof(ctypes.c_char.from_buffer(self))
         call("pin", self.ptr, size)
 

@@ -50,16 +50,16 @@ class Queue:
     """
 
     def __init__(self, gpu: Gpu, frame: Frame) -> None:
-        self.gpu, self.memory, self.handlers, self.slots = gpu, frame.memory, frame.handlers, frame.slots
-        self.frame = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        self.gpu, self.handlers, self.slots = gpu, frame.handlers, frame.slots
+        self.frame = ctypes.addressof(ctypes.c_char.from_buffer(frame.memory))
         self.event = gpu.xp.cuda.Event(disable_timing=True)
-        self.status, self.report = gpu.allocate(tape.STATUS_SIZE), Pinned(gpu, tape.STATUS_SIZE, self.event)
+        self.status, report = gpu.allocate(tape.STATUS_SIZE), Pinned(gpu, tape.STATUS_SIZE, self.event)
         functions = [driver.library()[name] for name in driver.FUNCTIONS]
         functions += [ctypes.CDLL(None)[name] for name in tape.C_FUNCTIONS]
         fields = {
             tape.FRAME: self.frame,
             tape.STATUS: gpu.address(self.status),
-            tape.REPORT: self.report.address,
+            tape.REPORT: report.address,
             tape.UNREAD: True,  # so the first run clears it
             tape.EVENT: self.event.ptr,
             tape.WAITS: 1,
@@ -67,6 +67,7 @@ class Queue:
         }
         addresses = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
         self.record = Record(fields, tape.FUNCTIONS, addresses)
+        self._pointed_to = self.record, frame.memory, self.event, self.status, report
         self.wait = self._playing([_record(tape.READ_REPORT)])
         self.in_commit = False  # whether the launches written so far have reached it
         self._sources: dict[Routine, str] = {}
@@ -104,9 +105,8 @@ class Queue:
                     commands.append(Staging(self, command))
                 case HostWave(tasks):
                     for task in tasks:
-                        commands.append(
-                            _record(tape.HOST_TASK, codes[task.routine].address, *self.slots(task)[2:])
-                        )
+                        _, _, *sources = self.slots(task)
+                        commands.append(_record(tape.HOST_TASK, codes[task.routine].address, *sources))
                 case _:
                     for task in command.tasks:
                         if task.routine not in self._sources:
@@ -126,15 +126,7 @@ class Queue:
     def _playing(self, commands: list[Record], *needs: object) -> Callable[[], object]:
         words = [self.record.address, *(command.address for command in commands), 0]
         call = partial(ctypes.CFUNCTYPE(None)(_player().address), (ctypes.c_int64 * len(words))(*words))
-        vars(call)["keeps_alive"] = (
-            commands,
-            needs,
-            self.record,
-            self.memory,
-            self.event,
-            self.status,
-            self.report,
-        )
+        vars(call)["keeps_alive"] = commands, needs, self._pointed_to
         return call
 
 

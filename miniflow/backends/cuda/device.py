@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import weakref
 from typing import Any
 
@@ -51,7 +52,8 @@ class Gpu(Device):
     def __init__(self, cupy: Any, number: int) -> None:
         self.xp, self.number, self.name = cupy, number, f"cuda:{number}"
         self.runtime = cupy.cuda.runtime
-        self._last_stream: Any = None
+        self._last_stream: Any = None  # it is behind the work of all runs that have returned
+        self._switching = threading.Lock()
 
     @property
     def stream(self) -> Any:
@@ -66,7 +68,10 @@ class Gpu(Device):
             try:
                 runtime.setDevice(self.number)  # which also gives a new thread the context that launches need
                 self._follow_stream()
-                return function(*arguments)
+                try:
+                    return function(*arguments)
+                finally:
+                    self._follow_stream()  # another thread's may have become the last meanwhile
             except MiniflowError:
                 raise
             except (MemoryError, runtime.CUDARuntimeError, driver.CUDADriverError) as error:
@@ -85,10 +90,11 @@ class Gpu(Device):
 
     def _follow_stream(self) -> None:
         """A run may return before its kernels end, so one on another stream must queue behind them."""
-        stream, last = self.stream, self._last_stream
-        if last is not None and last.ptr != stream.ptr:
-            stream.wait_event(last.record())
-        self._last_stream = stream
+        with self._switching:
+            stream, last = self.stream, self._last_stream
+            if last is not None and last.ptr != stream.ptr:
+                stream.wait_event(last.record())
+            self._last_stream = stream
 
     def allocate(self, size: int) -> Array:
         return self.xp.empty(size, np.uint8)

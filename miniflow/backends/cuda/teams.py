@@ -28,18 +28,21 @@ def teams_in_block(team: int) -> int:
 
 
 def _team(threads: int) -> int:
-    return min(1 << max(threads - 1, 0).bit_length(), MAX_TEAM)
+    team = 1
+    while team < min(threads, MAX_TEAM):
+        team *= 2
+    return team
 
 
-def _team_for_widths(vector: int, *widths: int) -> int:
+def _team_for_width(vector: int, width: int, least: int) -> int:
     """Two vectors for each thread, or four numbers, keep enough loads in flight."""
-    return _team(-(-max(widths) // max(2 * vector, 4)))
+    return max(_team(-(-width // max(2 * vector, 4))), least)
 
 
 def _team_for_lengths(rows: int, sequences: int, longest: int) -> int:
     """Suits the mean length, and grows while the longest sequence would keep an idle GPU waiting."""
     sequences = max(sequences, 1)
-    balanced = math.isqrt(longest * RESIDENT // 16 // sequences)
+    balanced = int(math.sqrt(longest * RESIDENT // 16 // sequences))
     return _team(max(rows // sequences // 8, min(balanced, longest // 4), 2))
 
 
@@ -142,10 +145,13 @@ def _team_of(group: Group) -> tuple[Dim, int]:
     ]
     width = _widest([ONE, *widths])
     if width.size is None:
-        return width.derive(_team_for_widths, as_dim(vector), *dict.fromkeys(widths)), vector
+        team = ONE
+        for each in dict.fromkeys(widths):
+            team = width.derive(_team_for_width, as_dim(vector), each, team)
+        return team, vector
     if width is ONE and launches[0].kind == "sequence":
         return rows.derive(_team_for_lengths, rows, rows.parent, rows.longest), vector
     if width.size < WIDE:
         return as_dim(1 if width is ONE else 4), 1
     vector = 1 if width.size % vector or any(launch.repeat > 1 for launch in launches) else vector
-    return as_dim(_team_for_widths(vector, width.size)), vector
+    return as_dim(_team_for_width(vector, width.size, 1)), vector
