@@ -1,7 +1,10 @@
 """Loops that a thread block takes through all their steps, and those that are too wide for that."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+from emulator.counting import counted
 from numpy.testing import assert_allclose
 from support import value_and_grads
 from training_steps import lstm
@@ -51,3 +54,30 @@ def test_an_lstm_trains_as_on_the_cpu(scanned, cuda):
     for _ in range(2):
         found, wanted = (float(executor.run(program, feed, [loss])[0]) for executor in executors)
         assert found == pytest.approx(wanted, 1e-5)
+
+
+def costs(program, loss, feeds):
+    """Of a step on each feed. The first must be the largest."""
+    run = partial(mf.Executor("cuda").run, program)
+    for _ in range(2):
+        run(feeds[0], [loss])
+    return [counted(partial(run, feed, [loss])) for feed in feeds]
+
+
+@pytest.mark.cuda_emulated
+@pytest.mark.parametrize("scanned", [False, True])
+def test_an_lstm_takes_as_few_launches_at_any_length(scanned, emulated):
+    program, loss, feed = lstm(9, scanned)
+    long, short = costs(program, loss, [feed, lstm(4, scanned)[2]])
+    assert long.launches == short.launches <= 30
+    assert (long.library_calls, long.waits) == (0, 1) and long.python_calls < 150
+
+
+@pytest.mark.cuda_emulated
+def test_the_steps_of_a_wide_cell_need_no_python(emulated):
+    with mf.Program() as program:
+        loss = L.mean(elman(mf.data("x", [-1, 520], lod_level=1), mf.parameter("weight", [520, 520])))
+    feeds = [{"x": mf.LoDTensor.from_lengths(np.ones((n, 520), np.float32), [[n]])} for n in (3, 2)]
+    long, short = costs(program, loss, feeds)
+    assert long.launches > short.launches
+    assert (long.python_calls, long.waits, long.library_calls) == (short.python_calls, short.waits, 0)

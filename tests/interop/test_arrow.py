@@ -1,13 +1,11 @@
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from support import ragged
 
 import miniflow as mf
 from miniflow import LoDTensor
 
-pa = pytest.importorskip("pyarrow")
+pa, hypothesis, st = map(pytest.importorskip, ["pyarrow", "hypothesis", "hypothesis.strategies"])
 
 ROWS = [[1, 2], [], [3], [4, 5, 6]]
 nested_pairs = st.lists(
@@ -15,8 +13,8 @@ nested_pairs = st.lists(
 )
 
 
-@settings(deadline=None)
-@given(nested_pairs, st.integers(0, 3), st.integers(0, 5), st.integers(0, 5))
+@hypothesis.settings(deadline=None)
+@hypothesis.given(nested_pairs, st.integers(0, 3), st.integers(0, 5), st.integers(0, 5))
 def test_slices_and_chunks_of_nested_lists(nested, start, count, cut):
     array = pa.array(nested, pa.list_(pa.large_list(pa.list_(pa.int32(), 2))))[start : start + count]
     for source in array, pa.chunked_array([array[:cut], array[cut:]]):
