@@ -81,7 +81,7 @@ def _torch(update: Update, inputs: Inputs, device: str) -> Any:
     optimizer = {
         "SGD": torch.optim.SGD,
         "Momentum": partial(torch.optim.SGD, momentum=0.9, fused=True),
-        "Adagrad": partial(torch.optim.Adagrad, eps=1e-6, fused=not update.sparse),
+        "Adagrad": partial(torch.optim.Adagrad, eps=1e-6, fused=device == "cpu" and not update.sparse),
         "Adam": lazy_adam if update.lazy else partial(torch.optim.Adam, fused=True),
         "AdamW": partial(torch.optim.AdamW, weight_decay=DECAY, fused=True),
     }[update.optimizer]([param], lr=RATE)

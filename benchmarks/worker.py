@@ -142,7 +142,9 @@ def _synchronizer(side: Side, device: str) -> Callable[[], object]:
         return lambda: None
     if side.library == "torch":
         return sys.modules["torch"].cuda.synchronize
-    return sys.modules["cupy"].cuda.runtime.deviceSynchronize
+    import cupy
+
+    return cupy.cuda.runtime.deviceSynchronize
 
 
 def _fingerprint(result: Any) -> list[float]:
