@@ -158,10 +158,8 @@ class _Declaration:
         """Run a `jit` kernel, and keep its nodes in case a gradient is derived from them."""
         start, agreements = len(self.recorder.nodes), operation.inference.agreements
         kernel(ctx := Context(operation, inputs, outputs, self.is_test, self.recorder))
-        if ctx.leaves_to_derivation:
-            self.differentiate(
-                registry.derived(self.key(operation), self.library), operation, inputs, outputs
-            )
+        if left := {slot: held for slot, held in outputs.items() if slot in ctx.left_to_derivation}:
+            self.differentiate(registry.derived(self.key(operation), self.library), operation, inputs, left)
         declared = Forward(kernel, inputs, outputs, self.recorder.nodes[start:], agreements, self.nodes)
         self.forwards[operation] = declared
         return declared
@@ -169,6 +167,8 @@ class _Declaration:
     def differentiate(self, kernel: Derived, operation: Operation, inputs: Slots, outputs: Slots) -> None:
         """Use the forward operation's own nodes if they will do; else declare them again."""
         assert operation.forward
+        if unread := [slot for slot in operation.forward.inputs if slot not in inputs]:
+            raise CompileError(f"a derived gradient needs every forward input; add {unread} to `reads`")
         given = {slot: inputs[slot] for slot in operation.forward.inputs}
         separate, forward = _separated(given), self.forwards.get(operation.forward)
         fits = forward and (forward.kernel, forward.inputs) == (kernel.forward, separate)

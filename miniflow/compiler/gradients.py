@@ -12,12 +12,26 @@ from miniflow.compiler.scratch import terms_of
 from miniflow.core.dims import ONE, Dim, product
 from miniflow.core.dtypes import FLOATS
 from miniflow.core.variable import grad_var_name
+from miniflow.jit import tree
 from miniflow.jit.context import Declared
 from miniflow.jit.derive import Gradient, Request, Source, refusal
 from miniflow.jit.derive.pruning import closure
 from miniflow.jit.function import per_element, per_row
-from miniflow.jit.language import In, Out, Scatter, SeqOut, Shared, SharedOut, Sum, lanes, length
-from miniflow.jit.standard import ROW_BITS, ROW_MASK, copy
+from miniflow.jit.language import (
+    LOOKAHEAD,
+    In,
+    Out,
+    Scatter,
+    SeqOut,
+    Shared,
+    SharedOut,
+    Sum,
+    lanes,
+    length,
+    prefetch,
+    row,
+)
+from miniflow.jit.standard import checked, copy
 from miniflow.jit.tensor import Storage, Tensor
 from miniflow.jit.tree import Expr
 from miniflow.jit.views import Window
@@ -44,9 +58,11 @@ def accumulate(total: float, term: float) -> float:
 
 
 @per_row
-def gather_scattered(key: In, table: Shared, rows: SharedOut) -> None:
-    for j in lanes(table.width):
-        rows[key[0] & ROW_MASK, j] = table[key[0] >> ROW_BITS, j]
+def gather_scattered(ids: Shared, table: Shared, rows: Out) -> None:
+    picked = table.row(checked(ids[row()], len(table)))
+    prefetch(table, ids[min(row() + LOOKAHEAD, len(ids) - 1)])
+    for j in lanes(len(rows)):
+        rows[j] = picked[j]
 
 
 class Backward:
@@ -126,12 +142,13 @@ class _Reversal:
             frozenset(arrived),
             frozenset(index for index, tensor in arrived.items() if tensor.storage in backward.given),
             frozenset(i for i, o in operands.items() if launch.shape and o.role is Out and all(o.axes)),
+            frozenset(index for index, storage in writers.items() if storage.written_once),
             self.equal_sizes(),
             saves=fixed and launch.kind != "block" and not launch.shape,
         )
-        # A tiny body's gradients share no work. Apart, each can be computed again where it is needed.
-        apart = launch.shape and launch.body.effects.cheap and len(launch.body.block) <= 1
-        for part in [replace(request, varied=frozenset([i])) for i in wanted] if apart else [request]:
+        # Apart, each gradient can be dropped, or computed again where it is needed.
+        singly = [replace(request, varied=frozenset([index]), saves=False) for index in wanted]
+        for part in singly if len(wanted) > 1 and _gradients_share_no_work(launch) else [request]:
             self.launch_gradient(backward.derive(part))
         if self.replacement != [launch]:
             backward.rewritten[launch] = self.replacement
@@ -202,6 +219,7 @@ class _Reversal:
             results=(*given[count:],),
             operation=backward.recorder.operation,
             order=(),
+            ids=None,
         )
         backward.recorder.nodes.append(reverse)
         for source, operand in zip(gradient.sources, given, strict=True):
@@ -244,16 +262,29 @@ class _Reversal:
             return replace(result, tensor=Tensor.new(tensor.dims, "float64")) if is_long else result
         if source.kind == "incoming":
             tensor = self.incoming[tensor.storage].reshape(*tensor.dims)
-        elif tensor.storage in self.overwritten or (
-            source.kind == "before" and tensor.storage in self.launch.writes
-        ):
-            snapshot = Copy(tensor, tensor := _like(tensor), self.launch.operation)
-            self.replacement.insert(0 if source.kind == "before" else len(self.replacement), snapshot)
+        else:
+            tensor = self.preserved(tensor, before=source.kind == "before")
         if operand.role is Scatter:  # each row gets the table's row that it was added to
-            rows = Tensor.new([self.launch.rows, tensor.width], tensor.dtype)
-            gather_scattered(self.launch.order[0], tensor, rows)
-            tensor = rows
+            assert self.launch.ids
+            ids = self.preserved(self.launch.ids, before=True).reshape(self.launch.rows, 1)
+            gather_scattered(ids, tensor, tensor := Tensor.new([ids.rows, tensor.width], tensor.dtype))
         return Operand(tensor, role, operand.axes)
+
+    def preserved(self, tensor: Tensor, before: bool) -> Tensor:
+        """What a tensor held before or after the launch: itself, or a copy if it has changed since."""
+        if tensor.storage in self.overwritten or (before and tensor.storage in self.launch.writes):
+            snapshot = Copy(tensor, tensor := _like(tensor), self.launch.operation)
+            self.replacement.insert(0 if before else len(self.replacement), snapshot)
+        return tensor
+
+
+def _gradients_share_no_work(launch: Launch) -> bool:
+    """True of a tiny per-element body, and of a body that only copies."""
+    body = launch.body
+    if launch.shape:
+        return body.effects.cheap and len(body.block) <= 1
+    exprs = [expr for statement in tree.walk(body.block) for expr in tree.expressions_in(statement)]
+    return body.effects.cheap and not any(e.args and tree.is_float(e.dtype) for e in tree.parts_of(*exprs))
 
 
 def _like(tensor: Tensor) -> Tensor:

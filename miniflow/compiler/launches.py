@@ -135,7 +135,8 @@ class Recorder:
         for operand in operands:
             self._fit(launch, operand)
             if operand.role is Scatter:
-                launch = dataclasses.replace(launch, order=self._order(ids, rows, operand.tensor.rows))
+                order = self._order(ids, rows, operand.tensor.rows)
+                launch = dataclasses.replace(launch, order=order, ids=ids)
         self.nodes.append(_by_first_axis(launch))
 
     def _translated(

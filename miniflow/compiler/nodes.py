@@ -69,6 +69,7 @@ class Launch:
     order: tuple[Tensor, ...] = ()  # for a Scatter: the sorted keys, and with ragged rows each one's sequence
     repeat: int = 1  # how many of the body's rows make one of `rows`
     cost: Dim | None = None  # the work of one of the body's rows, in elements, if widths do not tell
+    ids: Tensor | None = None  # for a Scatter, as they were given: only a derived gradient reads them
 
     @cached_property
     def operands(self) -> list[Operand]:

@@ -140,10 +140,10 @@ class OpRegistry:
 
     def derived(self, key: Key, library: str) -> Any:
         """The derived kernel for a grad op's key, even if a written one takes its place."""
-        found = self._derived(key)
+        found = self._derivable((key[0].removesuffix("_grad"), *key[1:]))
         if not (kernel := found.get(library) or found.get("plain")):
-            raise NotFoundError(f"no gradient is derived for {key}: its op has a maker, or no jit kernel")
-        return kernel
+            raise NotFoundError(f"no gradient is derived for {key}: its op has no jit kernel")
+        return kernel.gradient
 
     def _variants(self, key: Key) -> dict[str, Kernel]:
         return self._derived(key) | self._kernels.get(key, {})

@@ -16,6 +16,7 @@ from miniflow.core.dtypes import FLOATS
 from miniflow.core.grad import GradOp
 from miniflow.core.op import Op
 from miniflow.core.program import Operation
+from miniflow.core.variable import grad_var_name
 from miniflow.jit.standard import add_rows, check_ids, copy
 from miniflow.jit.tensor import Storage, Tensor
 
@@ -64,7 +65,7 @@ class Context(context.Context[Tensor]):
     ) -> None:
         super().__init__(operation, inputs, outputs, recorder.device, is_test)
         self._recorder, self._sparse = recorder, recorder.sparse
-        self.leaves_to_derivation = False
+        self.left_to_derivation: list[str] = []  # output slots
 
     @property
     def on_host(self) -> bool:
@@ -113,9 +114,13 @@ class Context(context.Context[Tensor]):
         """Make an output a view of another tensor of its size, at no cost."""
         self.outputs(slot)[0] = tensor.reshape(*self.output(slot).dims)
 
-    def derive(self) -> None:
-        """In a grad kernel of an op without a grad maker: leave this case to the derived kernel."""
-        self.leaves_to_derivation = True
+    def derive(self, *slots: str) -> None:
+        """In a grad kernel: leave the gradients of these inputs, or of all, to the derived kernel."""
+        self.left_to_derivation += map(grad_var_name, slots) if slots else self.operation.outputs
+
+    def write_once(self, tensor: Tensor) -> None:
+        """Promise that this kernel writes no element of a tensor twice, so backward need not undo writes."""
+        tensor.storage.written_once = True
 
     def call(
         self,

@@ -26,6 +26,7 @@ class Storage:
     kind: Kind = "temporary"
     source: Any = None  # the variable, array or function that the last four kinds come from
     often_zero: bool = False  # a guess from the body that writes it, which only speed may depend on
+    written_once: bool = False  # its kernel's promise that no element is overwritten
 
 
 @dataclass(frozen=True)

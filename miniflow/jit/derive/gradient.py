@@ -32,6 +32,7 @@ class Request:
     arrived: frozenset[int]  # those that have an incoming gradient
     direct: frozenset[int] = frozenset()  # and of them, those that get it straight from the op's caller
     intact: frozenset[int] = frozenset()  # the results that reach a tensor as they are, not summed
+    once: frozenset[int] = frozenset()  # the written ones in which the kernel promises to overwrite nothing
     equal: tuple[tuple[Expr, Expr], ...] = ()  # sizes of views, each with one that has the same value
     saves: bool = False  # whether the forward body may be changed, to save values
 
@@ -73,12 +74,13 @@ class _Derivation:
 
     def gradient(self) -> Gradient:
         request, interface, arguments = self.request, self.interface, self.arguments
-        varied, arrived = (
-            {arguments[index] for index in indices} for indices in (request.varied, request.arrived)
+        varied, arrived, once = (
+            {arguments[index] for index in indices}
+            for indices in (request.varied, request.arrived, request.once)
         )
         edges = list(flows(self.form.steps))
         active = closure(varied, edges) & closure(arrived, [edge[::-1] for edge in edges])
-        shadows = Shadows(self.tapes, active, varied, arrived)
+        shadows = Shadows(self.tapes, active, varied, arrived, once)
         returned = [index for index in range(len(self.body.parameters), len(arguments)) if arguments[index]]
         after = {index: self._number("after", index) for index in returned}
         outputs = {arguments[index]: after[index] for index in returned if index in request.intact}

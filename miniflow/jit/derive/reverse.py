@@ -101,8 +101,12 @@ class Reverse(Replay):
         return []
 
     def _accumulate(self, read: Read, index: Expr, d: Expr) -> None:
-        shadow = whole(self.shadows.buffers[read.buffer])
-        self.b.store(shadow, index, d if read in self.shadows.first else self.b.load(shadow, index) + d)
+        b, shadow = self.b, whole(self.shadows.buffers[read.buffer])
+        if read in self.shadows.sole:
+            with b.lanes(0, self.tapes.interface.region(shadow.buffer).width) as element:
+                b.store(shadow, element, select(apply("eq", element, index), d, 0))
+        else:
+            b.store(shadow, index, d if read in self.shadows.first else b.load(shadow, index) + d)
 
     def _write(self, write: Write) -> Expr:
         place = Place(self.shadows.buffers[write.buffer], write.index)

@@ -23,7 +23,9 @@ class Shadows:
         active: set[Expr | Buffer],
         varied: Collection[Buffer],
         arrived: Collection[Buffer],
+        once: Collection[Buffer],
     ) -> None:
+        self.once = once
         self.tapes, self.form, self.interface, self.active = tapes, tapes.form, tapes.interface, active
         self.reads = [
             access for access in self.form.accesses if isinstance(access, Read) and self._is_active(access)
@@ -31,6 +33,7 @@ class Shadows:
         self.buffers: dict[Buffer, Buffer] = {}
         self.constant: set[Buffer] = set()  # those whose shadow is the incoming gradient, and only read
         self.first: set[Read] = set()  # in reverse, nothing has added to their elements yet, so they store
+        self.sole: set[Read] = set()  # each is its buffer's only read, and runs once: it writes the zeros too
         self.scalar: set[Loop] = set()  # `lanes` loops whose reverse runs one iteration at a time
         self.deferred: dict[Read, Loop] = {}  # lanes would collide, so these add to the shadow after the loop
         for loop in walk(self.form.steps):
@@ -60,16 +63,18 @@ class Shadows:
         if not role.sums:
             covering = self._covering(reads, window.size)
             self.first.update(covering)
-            if not covering:
+            if not covering and len(reads) == 1 and reads[0].var and not reads[0].path:
+                self.sole.update(reads)
+            elif not covering:
                 self.interface.initialize(shadow)
                 self.first.update(self._if_distinct(reads))
         return shadow
 
     def _of_written(self, buffer: Buffer, varied: bool, arrived: bool) -> Buffer:
         interface, window = self.interface, self.interface.window(buffer)
-        only_adds = all(write.adds for write in self.tapes.writes[buffer])
+        loses_nothing = buffer in self.once or all(write.adds for write in self.tapes.writes[buffer])
         is_read = any(read.buffer == buffer for read in self.reads)
-        if arrived and not is_read and (only_adds or (buffer in self.tapes.once and not varied)):
+        if arrived and not is_read and (loses_nothing or (buffer in self.tapes.once and not varied)):
             self.constant.add(buffer)
             return interface.add("incoming", buffer)
         if window and window.role is language.SharedOut:  # the launch fills it with the incoming gradient
