@@ -1,11 +1,11 @@
-"""Kernels that join tensors. Each input is copied to its place, and its gradient back from there."""
+"""Kernels that join tensors. Each input is copied to its place."""
 
 from collections.abc import Iterator
 
 from miniflow import jit
 from miniflow.core.dims import as_dim
 from miniflow.core.dtypes import DTYPES
-from miniflow.jit import In, InOut, Out, SeqIn, SeqOut, Shared, SharedOut, View, lanes, length, row
+from miniflow.jit import In, InOut, Out, SeqIn, SeqOut, SharedOut, View, lanes, length, row
 from miniflow.kernels.sequence_edit import shift
 from miniflow.ops import concat as ops
 
@@ -16,39 +16,14 @@ def put(part: View, first: int, whole: View) -> None:
         whole[first + i] = part[i]
 
 
-@jit.helper
-def take(part: View, first: int, whole: View) -> None:
-    for i in lanes(part.size):
-        part[i] = whole[first + i]
-
-
 @jit.per_row
 def put_columns(part: In, first: int, whole: InOut) -> None:
     put(part, first, whole)
 
 
 @jit.per_row
-def take_columns(part: Out, first: int, whole: In) -> None:
-    take(part, first, whole)
-
-
-@jit.per_row
 def put_rows(part: In, first: int, whole: SharedOut) -> None:
     put(part, 0, whole.row(first + row()))
-
-
-@jit.per_row
-def take_rows(part: Out, first: int, whole: Shared) -> None:
-    take(part, 0, whole.row(first + row()))
-
-
-def _copy_parts(ctx: jit.Context, parts: list[jit.Tensor], whole: jit.Tensor, bodies: tuple) -> None:
-    """Launch the first body on each part if they are joined by rows, and else the second."""
-    axis, first = ctx.attr("axis") % len(whole.dims), as_dim(0)
-    whole = whole.as_rows(axis or 1)
-    for part in (part.as_rows(axis or 1) for part in parts):
-        bodies[axis > 0](part, first, whole)
-        first = ops.total([first, part.width if axis else part.rows])
 
 
 @jit.helper
@@ -66,16 +41,15 @@ def join_columns(whole: Out, a: In, b: In, c: In, d: In, e: In, f: In) -> None:
 
 @jit.kernel(ops.concat, DTYPES)
 def concat(ctx: jit.Context) -> None:
-    parts, whole = ctx.inputs("X"), ctx.output("Out")
-    if (axis := ctx.attr("axis") % len(whole.dims)) and len(parts) <= 6:
-        join_columns(*(tensor.as_rows(axis) for tensor in (whole, *parts)), *[None] * (6 - len(parts)))
+    axis, first = ctx.attr("axis") % len(ctx.output("Out").dims), as_dim(0)
+    whole, *parts = (tensor.as_rows(axis or 1) for tensor in (ctx.output("Out"), *ctx.inputs("X")))
+    ctx.write_once(whole)
+    if axis and len(parts) <= 6:
+        join_columns(whole, *parts, *[None] * (6 - len(parts)))
     else:
-        _copy_parts(ctx, parts, whole, (put_rows, put_columns))
-
-
-@jit.kernel(ops.concat.grad)
-def concat_grad(ctx: jit.Context) -> None:
-    _copy_parts(ctx, ctx.outputs("X@GRAD"), ctx.grad("Out"), (take_rows, take_columns))
+        for part in parts:
+            (put_columns if axis else put_rows)(part, first, whole)
+            first = ops.total([first, part.width if axis else part.rows])
 
 
 @jit.per_sequence

@@ -3,8 +3,7 @@
 Along every axis but the first, a launch reads only its own row. So it fuses, and what it picks is not stored.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from miniflow.core.dtypes import DTYPES, INTS, NUMBERS
 from miniflow.core.indexing import WHOLE
 from miniflow.jit import In, Out, Shared, lanes, require, row
 from miniflow.jit.standard import add_rows, check_ids, copy
-from miniflow.kernels.lookup import gather, gather_grad, pick_row
+from miniflow.kernels.lookup import gather, gather_grad
 from miniflow.ops import indexing as ops
 
 
@@ -107,20 +106,12 @@ def pick(x: In, index: In, out: Out, length: int, count: int, size: int, fixed: 
                 out[i * block + j] = x[source * block + j]
 
 
-@contextmanager
-def _stretched(
-    ctx: jit.Context, x: jit.Tensor, dims: Sequence[Dim], sums: bool = False
-) -> Iterator[jit.Tensor]:
-    """`x`, broadcast to these sizes. With `sums`, a tensor to write, which is then summed into `x`."""
+def _stretched(ctx: jit.Context, x: jit.Tensor, dims: Sequence[Dim]) -> jit.Tensor:
+    """`x`, broadcast to these sizes."""
     if sum(dim.size != 1 for dim in x.dims) == sum(dim.size != 1 for dim in dims):
-        yield x.reshape(*dims)
-        return
-    wide = ctx.temporary(dims, x.dtype)
-    if not sums:
-        copy(x, out=wide)
-    yield wide
-    if sums:
-        copy(wide, out=x)
+        return x.reshape(*dims)
+    copy(x, out=(wide := ctx.temporary(dims, x.dtype)))
+    return wide
 
 
 @jit.kernel(ops.take_along_axis, DTYPES)
@@ -133,12 +124,10 @@ def take_along_axis(ctx: jit.Context) -> None:
         index = checked.reshape(*[ONE] * axis, index.size, *[ONE] * after)
     lead, count, trail = out.dims[:axis], index.dims[axis], out.dims[len(out.dims) - after :]
     size, by_block = product(trail), all(dim.size == 1 for dim in index.dims[axis + 1 :])
-    with (
-        _stretched(ctx, x, [*lead, x.dims[axis], *trail]) as x,
-        _stretched(ctx, index, [*lead, count, *([ONE] * after if by_block else trail)]) as index,
-    ):
-        matrices = (tensor.as_rows(axis) for tensor in (x, index, out))
-        pick(*matrices, x.dims[axis], count, size, Fixed(size.size, by_block=by_block))
+    x = _stretched(ctx, x, [*lead, x.dims[axis], *trail])
+    index = _stretched(ctx, index, [*lead, count, *([ONE] * after if by_block else trail)])
+    matrices = (tensor.as_rows(axis) for tensor in (x, index, out))
+    pick(*matrices, x.dims[axis], count, size, Fixed(size.size, by_block=by_block))
 
 
 def _takes_rows(ctx: jit.Context, x: jit.Tensor) -> bool:
@@ -159,18 +148,8 @@ def take_grad(ctx: jit.Context) -> None:
 def scatter_add(ctx: jit.Context) -> None:
     index, out = ctx.input("Index"), ctx.output("Out")
     copy(ctx.input("X"), out=out)
-    with _stretched(ctx, ctx.input("Updates"), [*index.dims, *out.dims[1:]]) as updates:
-        add_rows(updates.reshape(index.size, out.width), out, ids=index)
-
-
-@jit.kernel(ops.scatter_add.grad)
-def scatter_add_grad(ctx: jit.Context) -> None:
-    index, d_out = ctx.input("Index"), ctx.grad("Out")
-    if ctx.grad("X"):
-        ctx.alias("X@GRAD", d_out)
-    if ctx.grad("Updates"):
-        with _stretched(ctx, ctx.grad("Updates"), [*index.dims, *d_out.dims[1:]], sums=True) as d_updates:
-            pick_row(index.reshape(index.size, 1), d_out, d_updates.reshape(index.size, d_out.width), None)
+    updates = _stretched(ctx, ctx.input("Updates"), [*index.dims, *out.dims[1:]])
+    add_rows(updates.reshape(index.size, out.width), out, ids=index)
 
 
 @jit.per_row

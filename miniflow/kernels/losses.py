@@ -1,7 +1,7 @@
 """Kernels for losses."""
 
 from dataclasses import dataclass
-from math import exp
+from math import exp, inf, nan
 from typing import Any
 
 from miniflow import jit
@@ -63,25 +63,13 @@ def rank_loss_grad(ctx: jit.Context) -> None:
 @jit.per_element
 def hinge(label: float, x1: float, x2: float, margin: float) -> tuple[float, float]:
     excess = margin - label * (x1 - x2)
-    return 0.0 if excess <= 0.0 else excess, 1.0 if excess > 0.0 else 0.0
-
-
-@jit.per_element
-def hinge_grad(label: float, x1: float, x2: float, activated: float, d_out: float) -> tuple[float, ...]:
-    d_x2 = d_out * label if activated else 0.0
-    return d_out * (x2 - x1) if activated else 0.0, -d_x2, d_x2
+    return excess if excess > 0.0 else 0.0 if excess <= 0.0 else nan, 1.0 if excess > 0.0 else 0.0
 
 
 @jit.kernel(ops.margin_rank_loss)
 def margin_rank_loss(ctx: jit.Context) -> None:
     outputs = ctx.output("Out"), ctx.output("Activated")
     hinge(ctx.input("Label"), ctx.input("X1"), ctx.input("X2"), ctx.attr("margin"), out=outputs)
-
-
-@jit.kernel(ops.margin_rank_loss.grad)
-def margin_rank_loss_grad(ctx: jit.Context) -> None:
-    slots = "Label", "X1", "X2"
-    hinge_grad(*map(ctx.input, slots), ctx.input("Activated"), ctx.grad("Out"), out=[*map(ctx.grad, slots)])
 
 
 @jit.per_element
@@ -164,8 +152,8 @@ def cross_entropy(x: In, label: In, softmax: Out, loss: Out, weights: Shared, la
         chosen = 0 if labels.soft else checked_label(label[0], len(x))
         if labels.soft or labels.smoothing:
             for j in lanes(len(x)):
-                factor = target(label, weights, j, len(x), labels)
-                total += 0.0 if factor == 0.0 else factor * (shift - x[j] + log_total)
+                factor, surprisal = target(label, weights, j, len(x), labels), shift - x[j] + log_total
+                total += factor * (surprisal if factor != 0.0 or surprisal < inf else 0.0)
         elif class_weight(weights, chosen) != 0.0:
             total = class_weight(weights, chosen) * (shift - x[chosen] + log_total)
     loss[0] = total
@@ -182,14 +170,6 @@ def logits_grad(softmax: In, label: In, d_loss: In, d_x: Out, weights: Shared, l
     for j in lanes(len(d_x)):
         slope = softmax[j] * mass - target(label, weights, j, len(d_x), labels)
         d_x[j] = d_loss[0] * slope if counted else 0.0
-
-
-@jit.per_row
-def soft_label_grad(x: In, d_loss: In, d_label: Out, weights: Shared, labels: Labels) -> None:
-    shift, log_total = normalizer(x, None)
-    for j in lanes(len(x)):
-        factor = d_loss[0] * (1.0 - labels.smoothing) * class_weight(weights, j)
-        d_label[j] = factor * (shift - x[j] + log_total)
 
 
 def _with_class_axis(tensor: jit.Tensor, logits: jit.Tensor, axis: int) -> jit.Tensor:
@@ -224,6 +204,4 @@ def softmax_with_cross_entropy_grad(ctx: jit.Context) -> None:
     d_loss = _with_class_axis(ctx.grad("Loss"), softmax, axis)
     with rows_along(ctx, [axis], [softmax, label, d_loss], [ctx.grad("Logits")]) as matrices:
         logits_grad(*matrices, *settings)
-    if ctx.grad("Label"):
-        with rows_along(ctx, [axis], [ctx.input("Logits"), d_loss], [ctx.grad("Label")]) as matrices:
-            soft_label_grad(*matrices, *settings)
+    ctx.derive("Label")

@@ -6,7 +6,7 @@ from miniflow import jit
 from miniflow.core.dims import ONE, product
 from miniflow.core.dtypes import DTYPES, INTS
 from miniflow.core.lod import equal_lengths
-from miniflow.jit import In, Out, SeqIn, Sum, lanes, position
+from miniflow.jit import In, Out, lanes
 from miniflow.jit.tensor import WIDE
 from miniflow.kernels.concat import advance
 from miniflow.kernels.sequence_edit import shift
@@ -25,24 +25,10 @@ def sequence_pad(ctx: jit.Context) -> None:
     advance(None, ctx.output("Length"), over=x.rows)
 
 
-@jit.per_row
-def sum_padding(d_out: In, lengths: SeqIn, d_fill: Sum) -> None:
-    if position() >= lengths[0]:
-        total = 0.0
-        for j in lanes(len(d_out)):
-            if d_fill.size == 1:
-                total += d_out[j]
-            else:
-                d_fill[j] += d_out[j]
-        if d_fill.size == 1:
-            d_fill[0] += total
-
-
 @jit.kernel(ops.sequence_pad.grad)
 def sequence_pad_grad(ctx: jit.Context) -> None:
-    d_out, d_fill = _as_sequences(ctx.grad("Out")), ctx.grad("PadValue")
-    shift(d_out, ctx.grad("X"))
-    sum_padding(d_out, ctx.input("Length"), d_fill and d_fill.reshape(ONE, d_fill.size))
+    shift(_as_sequences(ctx.grad("Out")), ctx.grad("X"))  # one pass, where a derived one clears and then adds
+    ctx.derive("PadValue")
 
 
 @jit.kernel(ops.sequence_unpad, DTYPES)

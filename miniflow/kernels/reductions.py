@@ -74,14 +74,7 @@ def row_max(x: In, out: Out, index: Out) -> None:
         top = max(top, x[j])
     for j in lanes(len(x)):
         first = min(first, j if x[j] == top or isnan(x[j]) else len(x))
-    out[0], index[0] = top, first
-
-
-@jit.per_row
-def row_max_grad(d_out: In, index: In, d_x: Out) -> None:
-    gradient, chosen = d_out[0], index[0]
-    for j in lanes(len(d_x)):
-        d_x[j] = gradient if j == chosen else 0.0
+    out[0], index[0] = x[first], first  # not `top`, whose derived gradient would search again
 
 
 def _columns_run(x: jit.Tensor, axes: Sequence[int]) -> range | None:
@@ -134,15 +127,12 @@ def find_position(ctx: jit.Context) -> None:
 @jit.kernel(ops.reduce_min.grad)
 @jit.kernel(ops.reduce_max.grad)
 def reduce_max_grad(ctx: jit.Context) -> None:
-    d_out, index, d_x = ctx.grad("Out"), ctx.input("MaxIndex"), ctx.grad("X")
-    axes = _axes(ctx, d_x)
-    if run := _columns_run(d_x, axes):
-        d_x, d_out, index = as_sequences(d_x, run, d_out, index)
+    d_x = ctx.grad("X")
+    if run := _columns_run(d_x, _axes(ctx, d_x)):  # in one pass, where a derived one retraces the search
+        d_x, d_out, index = as_sequences(d_x, run, ctx.grad("Out"), ctx.input("MaxIndex"))
         pool_grad(d_out, index, d_x, "max")
     else:
-        dims = _ones_at(d_x.dims, axes)
-        with rows_along(ctx, axes, [d_out.reshape(*dims), index.reshape(*dims)], [d_x]) as matrices:
-            row_max_grad(*matrices)
+        ctx.derive()
 
 
 @jit.per_row

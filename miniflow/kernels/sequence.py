@@ -9,7 +9,6 @@ from miniflow.jit import In, Out, SeqIn, SeqOut, SeqSum, Shared, lanes, length, 
 from miniflow.kernels import long_sequences
 from miniflow.kernels.elementwise import multiply
 from miniflow.kernels.maxima import pool_max
-from miniflow.kernels.sequence_edit import copy_from
 from miniflow.kernels.sequence_matmul import factors, max_of_products, pooled_grads
 from miniflow.kernels.softmax import softmax, softmax_columns, softmax_columns_grad, softmax_grad
 from miniflow.ops import sequence as ops
@@ -48,15 +47,10 @@ def sequence_softmax_grad(ctx: jit.Context) -> None:
         long_sequences.softmax_grad_in_pieces(ctx, out, d_out, d_x)
 
 
-@jit.helper
-def pool_weight(pool_type: str) -> float:
-    is_mean = pool_type in ("average", "mean")
-    return 1.0 / length() if is_mean else 1.0 / sqrt(length()) if pool_type == "sqrt" else 1.0
-
-
 @jit.per_row
 def pool_sum(x: In, out: SeqSum, pool_type: str) -> None:
-    weight = pool_weight(pool_type)
+    is_mean = pool_type in ("average", "mean")
+    weight = 1.0 / length() if is_mean else 1.0 / sqrt(length()) if pool_type == "sqrt" else 1.0
     for j in lanes(len(x)):
         out[j] += x[j] * weight
 
@@ -108,28 +102,20 @@ def sequence_pool(ctx: jit.Context) -> None:
 
 @jit.per_row
 def pool_grad(d_out: SeqIn, index: SeqIn, d_x: Out, pool_type: str) -> None:
-    weight = pool_weight(pool_type)
+    """For a pool that picks. It writes rows in parallel, and MaxIndex spares it a second search."""
     for j in lanes(len(d_x)):
-        if pool_type in ("max", "min", "first", "last"):
-            chosen = index[j] if index is not None else 0 if pool_type == "first" else length() - 1
-            gradient = d_out[j]
-            d_x[j] = gradient if position() == chosen else 0.0
-        else:
-            d_x[j] = d_out[j] * weight
-
-
-@jit.per_sequence
-def pool_end_grad(d_out: SeqIn, d_x: Out, last: bool) -> None:
-    copy_from(d_out, d_x.width - d_x.size if last else 0, 0.0, d_x)
+        chosen = index[j] if index is not None else 0 if pool_type == "first" else length() - 1
+        gradient = d_out[j]
+        d_x[j] = gradient if position() == chosen else 0.0
 
 
 @jit.kernel(ops.sequence_pool.grad)
 def sequence_pool_grad(ctx: jit.Context) -> None:
     d_out, d_x, pool_type = ctx.grad("Out"), ctx.grad("X"), ctx.attr("pool_type")
-    if pool_type in ("first", "last") and d_x.narrow:
-        pool_end_grad(d_out, d_x, pool_type == "last")
-    else:
+    if pool_type in ("max", "min") or (pool_type in ("first", "last") and not d_x.narrow):
         pool_grad(d_out, ctx.optional("MaxIndex"), d_x, pool_type)
+    else:
+        ctx.derive()
     if pool_type == "max":
         pooled_grads[d_x.storage] = ctx.input("MaxIndex"), d_out
 

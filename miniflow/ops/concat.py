@@ -70,10 +70,6 @@ def concat(x: Sequence[Variable], axis: int = 0) -> Variable:
     return x[0].like(_stacked(dims) if i == axis else agree(*dims) for i, dims in enumerate(axes))
 
 
-# Not derived: it knows that the parts do not overlap, so it copies each only once.
-concat.grad_maker(twin())
-
-
 @op
 def sequence_concat(x: Sequence[Variable]) -> Variable:
     """Sequence i joins sequence i of every input, in order. Outer LoD levels must be the same in all."""
@@ -87,5 +83,5 @@ def sequence_concat(x: Sequence[Variable]) -> Variable:
     return x[0].like([rows, *same_shape(*x, start=1)])
 
 
-# Not derived: it knows that the parts do not overlap.
+# Not derived: it writes rows in parallel, where a derived one takes a sequence at a time.
 sequence_concat.grad_maker(twin())

@@ -23,7 +23,6 @@ from miniflow.ops.checks import (
     integers,
     rank,
     same_dtype,
-    twin,
 )
 
 Key = Annotated[Sequence[int | tuple[int | None, int | None, int] | None], Frozen]
@@ -140,10 +139,6 @@ def scatter_add(x: Variable, index: Variable, updates: Variable) -> Variable:
     ):
         raise InvalidError(f"{updates!r} does not broadcast to the picked rows, which are {list(picked)}")
     return x.like()
-
-
-# Not derived: it picks rows by Index, where a derived one goes through the sorted ids.
-scatter_add.grad_maker(twin("Index"))
 
 
 @op(no_grad=True)

@@ -41,10 +41,6 @@ def margin_rank_loss(
     return x1.like(dims)
 
 
-# Not derived: Activated spares it the margin.
-margin_rank_loss.grad_maker(twin("Label", "X1", "X2", "Activated"))
-
-
 @op
 def sigmoid_cross_entropy_with_logits(
     x: Variable, label: Variable, ignore_index: Int64 = -100, normalize: bool = False

@@ -41,10 +41,6 @@ def sequence_pad(x: Variable, pad_value: Variable, padded_length: Steps = -1) ->
     return x.like([sequences, steps, *x.dims[1:]]), x.like([sequences], dtype="int64")
 
 
-# Not derived: one pass, where a derived one clears and then adds.
-sequence_pad.grad_maker(twin("Length"))
-
-
 def _measured(length: Variable) -> Dim | None:
     """The ragged rows that `sequence_pad` took these lengths from. With them, no run waits for the data."""
     made_by = length.producer

@@ -104,5 +104,5 @@ def sequence_gather(x: Variable, positions: Variable) -> Variable:
     return x.like(rows=positions.rows)
 
 
-# Not derived: it shares its body with the gradient of `sequence_matmul`.
+# Not derived: a derived one is slower, and would keep Out only to know that the positions were checked.
 sequence_gather.grad_maker(twin("Positions"))

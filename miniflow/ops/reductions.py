@@ -84,9 +84,7 @@ def logsumexp(x: Variable, axis: Axes = -1, keep_dim: bool = False) -> Variable:
     return x.like(_reduced(x, axis, keep_dim))
 
 
-# Not derived: what the forward pass found spares these a second search, and a second `exp`.
-reduce_max.grad_maker(twin("MaxIndex"))
-reduce_min.grad_maker(twin("MaxIndex"))
+# Not derived: Softmax spares it a second `exp`.
 logsumexp.grad_maker(twin("Softmax"))
 
 

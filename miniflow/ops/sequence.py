@@ -6,7 +6,6 @@ from pydantic import BeforeValidator, Field
 
 from miniflow.core.dims import check
 from miniflow.core.errors import InvalidError
-from miniflow.core.grad import GradContext, Grads
 from miniflow.core.inference import side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
@@ -41,12 +40,6 @@ def sequence_pool(x: Variable, pool_type: PoolType = "average", pad_value: float
     if pool_type in ("max", "min"):
         side_outputs(MaxIndex=x.like(rows=x.rows.parent, dtype="int64"))
     return x.like(rows=x.rows.parent)
-
-
-# Not derived: it writes rows in parallel, and MaxIndex spares it a second search.
-@sequence_pool.grad_maker
-def _(g: GradContext) -> Grads:
-    return g.grad_op(wrt=["X"], reads=["MaxIndex"] if "MaxIndex" in g.operation.outputs else [])
 
 
 def _check_even(width: int) -> None:
