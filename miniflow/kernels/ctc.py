@@ -13,7 +13,7 @@ from miniflow.core.dims import Dim, product
 from miniflow.jit import In, InOut, Out, SeqIn, SeqOut, View, finfo, lanes, local, require
 from miniflow.kernels.extended_range import add, from_log, load, multiply, store, to_log
 from miniflow.kernels.losses import checked_label
-from miniflow.kernels.reductions import row_max
+from miniflow.kernels.reductions import row_extreme
 from miniflow.kernels.sequence_edit import compact
 from miniflow.kernels.softmax import log_of_total, softmax
 from miniflow.ops import ctc as ops
@@ -194,6 +194,6 @@ def mark_emitted(best: In, blank: int, kept: Out, length: SeqOut) -> None:
 def ctc_greedy_decoder(ctx: jit.Context) -> None:
     logits = ctx.input("Logits")
     best, kept = (ctx.temporary([logits.rows], dtype) for dtype in ("int64", "bool"))
-    row_max(logits, None, best)
+    row_extreme(logits, None, best, lowest=False)
     mark_emitted(best, ctx.attr("blank"), kept, ctx.output("Length"))
     compact(best, kept, ctx.output("Out"))

@@ -68,13 +68,16 @@ def reduce_mean(ctx: jit.Context) -> None:
 
 
 @jit.per_row
-def row_max(x: In, out: Out, index: Out) -> None:
-    top, first = x[0], len(x)
+def row_extreme(x: In, out: Out, index: Out, lowest: bool) -> None:
+    best, first = x[0], len(x)
     for j in lanes(len(x)):
-        top = max(top, x[j])
+        if lowest:
+            best = min(best, x[j])
+        else:
+            best = max(best, x[j])
     for j in lanes(len(x)):
-        first = min(first, j if x[j] == top or isnan(x[j]) else len(x))
-    out[0], index[0] = x[first], first  # not `top`, whose derived gradient would search again
+        first = min(first, j if x[j] == best or isnan(x[j]) else len(x))
+    out[0], index[0] = x[first], first  # not `best`, whose derived gradient would search again
 
 
 def _columns_run(x: jit.Tensor, axes: Sequence[int]) -> range | None:
@@ -83,45 +86,32 @@ def _columns_run(x: jit.Tensor, axes: Sequence[int]) -> range | None:
     return runs[0] if len(runs) == 1 and product(x.dims[runs[0].stop :]) is not ONE else None
 
 
-def find_max(ctx: jit.Context, x: jit.Tensor, out: jit.Tensor, index: jit.Tensor) -> None:
+def find_extreme(ctx: jit.Context, x: jit.Tensor, out: jit.Tensor, index: jit.Tensor, lowest: bool) -> None:
     axes = _axes(ctx, x)
-    if x.dtype in FLOATS and (run := _columns_run(x, axes)):
-        pool_max(*as_sequences(x, run, out, index), 0.0)
-    else:
+    if x.dtype not in FLOATS or not (run := _columns_run(x, axes)):
         dims = _ones_at(x.dims, axes)
         with rows_along(ctx, axes, [x], [out.reshape(*dims), index.reshape(*dims)]) as matrices:
-            row_max(*matrices)
-
-
-@jit.per_element
-def mirror(x: float, is_float: bool) -> float:
-    return -x if is_float else -1 - x  # the least integer has no negative
-
-
-def _mirrored(ctx: jit.Context, x: jit.Tensor) -> jit.Tensor:
-    """Values in the opposite order, whose maximum marks the minimum."""
-    mirror(x, x.dtype in FLOATS, out=(out := ctx.temporary(x.dims, x.dtype)))
-    return out
+            row_extreme(*matrices, lowest)
+    elif lowest:
+        multiply(x, -1.0, out=(negated := ctx.temporary(x.dims, x.dtype)))
+        find_extreme(ctx, negated, highest := ctx.temporary(out.dims, out.dtype), index, lowest=False)
+        multiply(highest, -1.0, out=out)
+    else:
+        pool_max(*as_sequences(x, run, out, index), 0.0)
 
 
 @jit.kernel(ops.reduce_max, NUMBERS)
-def reduce_max(ctx: jit.Context) -> None:
-    find_max(ctx, ctx.input("X"), ctx.output("Out"), ctx.output("MaxIndex"))
-
-
 @jit.kernel(ops.reduce_min, NUMBERS)
-def reduce_min(ctx: jit.Context) -> None:
-    find_max(ctx, _mirrored(ctx, ctx.input("X")), ctx.output("Out"), ctx.output("MaxIndex"))
-    ctx.alias("Out", _mirrored(ctx, ctx.output("Out")))
+def reduce_max(ctx: jit.Context) -> None:
+    lowest = ctx.operation.op is ops.reduce_min
+    find_extreme(ctx, ctx.input("X"), ctx.output("Out"), ctx.output("MaxIndex"), lowest)
 
 
 @jit.kernel(ops.argmax, NUMBERS)
 @jit.kernel(ops.argmin, NUMBERS)
 def find_position(ctx: jit.Context) -> None:
     x, out = ctx.input("X"), ctx.output("Out")
-    find_max(
-        ctx, x if ctx.operation.op is ops.argmax else _mirrored(ctx, x), ctx.temporary(out.dims, x.dtype), out
-    )
+    find_extreme(ctx, x, ctx.temporary(out.dims, x.dtype), out, lowest=ctx.operation.op is ops.argmin)
 
 
 @jit.kernel(ops.reduce_min.grad)
