@@ -302,6 +302,20 @@ def scatter(ctx, x, ids, table, out):
     add_squares(x, out, ids=ids)
 
 
+@case(dense(3, 5), [4, 0, 2], infer=lambda x, ids: x.like([x.rows]))
+@jit.per_row
+def one_pick(x: In, ids: In, out: Out):
+    out[0] = tanh(x[ids[0]])
+
+
+@case(dense(4, 3), [2, 0, 2, 1], dense(3, 3), infer=like_last)
+def scatter_by_ids_that_change(ctx, x, ids, table, out):
+    copy(table, out=out)
+    copy(ids, out=(own := ctx.temporary(ids.dims, "int64")))
+    add_squares(x, out, ids=own)
+    copy(0, out=own)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_against_finite_differences(name, device):
     kernel, infer, values = CASES[name]
@@ -380,6 +394,24 @@ def test_a_mask_cuts_off_an_infinite_slope(device):
     with forward_only(unbounded) as op:
         _, d_x = value_and_grads(lambda x: L.where(x > 0, op(x), 0), x, device=device)
     assert_allclose(d_x, [0, -1002], rtol=1e-6)
+
+
+@pytest.mark.parametrize(("exponent", "unused"), [(-2, 0), (-3, 0), (-0.5, 0), (2, inf), (5, 1e30)])
+def test_a_power_that_is_not_selected_has_no_gradient(exponent, unused):
+    _, d_x = value_and_grads(lambda x: L.where(x == 2, x**exponent, 0), np.float32([unused, 2]))
+    assert_allclose(d_x, [0, exponent * 2.0 ** (exponent - 1)], rtol=1e-6)
+
+
+def test_derived_losses_at_their_edges():
+    label, x = np.float32([1, 1, 1, -1]), np.float32([0, 1, np.nan, inf])
+    loss, _, d_x = value_and_grads(lambda label, x: L.margin_rank_loss(label, x, 0 * label, 1.0), label, x)
+    assert_array_equal([loss, d_x], [[1, 0, np.nan, inf], [-1, 0, 0, 1]])
+
+    logits, shares = np.float32([[1000, 1000, -inf]]), np.float32([[1, 0, 0]])
+    loss, d_logits, d_shares = value_and_grads(
+        lambda x, y: L.softmax_with_cross_entropy(x, y, soft_label=True), logits, shares
+    )
+    assert_allclose([*loss[0], *d_logits[0], *d_shares[0]], [log(2), -0.5, 0.5, 0, log(2), log(2), 0], 1e-6)
 
 
 def test_a_dtype_with_no_derived_gradient_is_told_which_have_one():

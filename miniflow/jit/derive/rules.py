@@ -1,7 +1,7 @@
 """The derivative of each float operation."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from miniflow.jit.tree import Expr, Value, apply, cast, select
 
@@ -67,6 +67,19 @@ KNOWN = {*_PASSING, *_SCALING}
 PLAIN = {"add", "sub", "neg", "cast", "mul"}  # these neither cut a gradient off nor saturate
 _STEEP = {"div", "pow", "sqrt", "exp", "expm1", "log", "log1p"}  # their slopes can be infinite
 CHEAP = {*_PASSING, "mul"}  # quicker to compute again than to load
+
+
+def is_power(value: Expr, definitions: Mapping[Expr, Expr]) -> bool:
+    """Whether it is a product of one variable with itself, which is what a small whole power becomes."""
+    seen, bases, pending = set(), set(), [value]
+    while pending:
+        if (factor := pending.pop()) not in seen and factor.op != "const":
+            seen.add(factor)
+            if (defined := definitions.get(factor, factor)).op == "mul":
+                pending += defined.args
+            else:
+                bases.add(factor)
+    return value.op == "mul" and len(bases) == 1
 
 
 def gradients_of(op: str, d: Expr, out: Expr, args: list[Expr], guarded: bool) -> tuple[Expr | None, ...]:
