@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from miniflow.compiler.graph import Graph
-from miniflow.compiler.nodes import Call, Launch, Node
+from miniflow.compiler.nodes import Call, Demand, Launch, Node
 from miniflow.core.device import to_host
 from miniflow.core.dtypes import FLOATS, Array
 from miniflow.core.errors import MiniflowError
@@ -28,15 +28,12 @@ def check_bounds(graph: Graph) -> Graph:
 
 
 def check_nan(graph: Graph) -> Graph:
-    """Test each operation's outputs after its nodes. The tests read them all, so no later pass hides one."""
-    rank: dict[object, int] = {operation: index for index, operation in enumerate(graph.operations)}
+    """Test each operation's outputs, in a loop's step too. The tests read them all, so no pass hides one."""
     nodes: list[Node] = []
-    done = 0
-    for node in [*graph.nodes, None]:
-        reached = len(rank) if node is None else rank.get(getattr(node, "operation", None), done)
-        nodes += [test for operation in graph.operations[done:reached] for test in _tests(graph, operation)]
-        nodes += [node] if node else []
-        done = max(done, reached)
+    for node in graph.nodes:
+        nodes.append(node)
+        if isinstance(node, Demand) and node.ends:
+            nodes += _tests(graph, node.ends)
     return graph.with_nodes(nodes)
 
 

@@ -105,7 +105,7 @@ class _Declaration:
             unwanted = {s: [v.like() for v in held] for s, held in absent.items() if held[0].dtype in FLOATS}
             self.run(kernel, operation, every | unwanted)
         # Only now, since an output's size may come from a side output.
-        self.nodes.append(Demand([*operation.dims()]))
+        self.nodes.append(Demand([*operation.dims()], ends=operation))
 
     def inline(self, operation: Operation, tensors: dict[Variable, Tensor], reached: set[object]) -> None:
         """Add an operation from within another's kernel. `tensors` has its inputs, and gains its outputs."""

@@ -158,6 +158,7 @@ class Demand:
     items: list[Dim | Agreement]
     reads: list[Storage] = field(default_factory=list)
     writes: list[Storage] = field(default_factory=list)
+    ends: Operation | None = None  # the operation whose last node this is
 
 
 @dataclass(eq=False)
