@@ -31,11 +31,11 @@ def scan(step: Callable[[Nest, Nest], Any], init: Nest, xs: Nest, reverse: bool 
             raise InvalidError(
                 f"xs must be variables with a LoD, but got {xs!r}; declare them with lod_level=1"
             )
-        program, along = current_program(*inputs, *inits), inputs[0]
+        program, along, visited = current_program(*inputs, *inits), inputs[0], {x.rows for x in inputs}
         with program:
             inputs = [with_rows_of(program.var(x), along) for x in inputs]
             starts = [with_rows_of(_state(program.var(v), along.lod_level - 1), along, 1) for v in inits]
-    traced = TracedStep(program, along.lod_level - 1)
+    traced = TracedStep(program, along.lod_level - 1, visited)
     states, rows = [*map(traced.add_state, starts)], [*map(traced.add_rows, inputs)]
 
     def call(*given: Variable) -> Any:

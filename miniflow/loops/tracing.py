@@ -4,7 +4,7 @@ The step is built in the user's own program. So parameters are declared there as
 outer variables alone stays there, and is computed once.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from itertools import product
 from typing import Any
@@ -18,6 +18,8 @@ from miniflow.distributed.mixing import declare_mixing
 from miniflow.distributed.sharding import MixingError, Sharding
 from miniflow.distributed.splits import Split
 from miniflow.ops import collective
+from miniflow.ops.axes import transpose
+from miniflow.ops.basic import reshape
 from miniflow.ops.linalg import cos_sim
 from miniflow.ops.loops import Depth, Step, broadcast_rows, sequences_of
 
@@ -44,11 +46,11 @@ class OpenStep(Step):
 
 
 class TracedStep(OpenStep):
-    """`levels` is the number of LoD levels that lie above the loop's sequences."""
+    """`levels` counts the LoD levels above the loop's sequences, and `along` has the rows that it visits."""
 
-    def __init__(self, outer_program: Program, levels: int) -> None:
+    def __init__(self, outer_program: Program, levels: int, along: Collection[Dim] = ()) -> None:
         super().__init__()
-        self.outer_program, self.levels = outer_program, levels
+        self.outer_program, self.levels, self.along = outer_program, levels, along
         self._inner: dict[Variable, Variable] = {}  # by the variable that the user's function saw
         self._inputs: dict[tuple[Variable, Depth], Variable] = {}
         self._seed_inputs: dict[Variable, Variable] = {}
@@ -80,7 +82,13 @@ class TracedStep(OpenStep):
             depths = {v: self._guess_depth(v) for v in flatten(given)}
         else:
             depths = self._paired_depths(operation)
-        inputs = map_slots(lambda v: self._seen(v, depths.get(v)), given)
+
+        def seen(variable: Variable) -> Variable:
+            if depths.get(variable) is None and (axis := self._paired_axis(operation, variable)):
+                return self._seen_along(variable, axis)
+            return self._seen(variable, depths.get(variable), operation)
+
+        inputs = map_slots(seen, given)
         inputs |= map_slots(self._seed, {s: held for s, held in operation.inputs.items() if s not in given})
         with self.program:
             copy = Statement.of(operation).append(inputs)
@@ -89,14 +97,29 @@ class TracedStep(OpenStep):
     def _guess_depth(self, outer: Variable) -> Depth:
         return max(outer.lod_level - self.levels, 0) if outer.shape[:1] == (-1,) else None
 
-    def _seen(self, outer: Variable, depth: Depth) -> Variable:
+    def _seen(self, outer: Variable, depth: Depth, reader: Operation | None = None) -> Variable:
         """The step's own variable for one of the user's. An outer one becomes an input, of this depth."""
         if outer in self._inner:
             return self._inner[outer]
+        if depth == 0 and (outer.rows.copy_of or outer.rows) in self.along:
+            error = InvalidError(
+                f"{outer!r} has the rows of all steps, where the step needs one row for each sequence; "
+                "pass it in `xs`, and use the row that the step is given"
+            )
+            raise error.at(reader) if reader else error
         if (outer, depth) not in self._inputs:
             self._inputs[outer, depth] = inner = self.input("outer", outer, depth)
             self.outer[inner] = outer, depth
         return self._inputs[outer, depth]
+
+    def _seen_along(self, outer: Variable, axis: int) -> Variable:
+        """The same for one with an entry for each sequence on a later axis. A loop takes it by rows."""
+        others = [other for other in range(outer.ndim) if other != axis]
+        with self.outer_program:
+            by_rows = transpose(outer, [axis, *others])
+        inner = self._seen(by_rows, 0)
+        with self.program:
+            return transpose(inner, [*range(1, axis + 1), 0, *range(axis + 1, outer.ndim)])
 
     def _seed(self, outer: Variable) -> Variable:
         if outer not in self._inner and outer not in self._seed_inputs:
@@ -114,20 +137,37 @@ class TracedStep(OpenStep):
         unfixed = [v for v in outer if v.rows.size is None]
         # A step sees no levels above its sequences. But a shared input may need them, or its fixed size.
         for renewed, above in product((outer, unfixed), (self.levels, 0)):
-            stand_ins = {v: self._inner.get(v, v).like() for v in variables}
-            stand_ins |= {v: v.like(rows=_renewed(v.rows, v.lod_level - above)) for v in renewed}
-            with Program(seed=0) as scratch, suppress(MiniflowError):
-                for stand_in in stand_ins.values():
-                    scratch.add(stand_in, scratch.unique_name("input"))
-                again = Statement.of(operation).append(map_slots(stand_ins.__getitem__, operation.inputs))
-                pairs = again.inference.agreements
-                if again.op in (cos_sim, broadcast_rows):  # they only `check` rows, since one may serve all
-                    levels_up = again.attrs.get("depth", 0)
-                    pairs.append((again.inputs["X"].rows, sequences_of(again.inputs["Y"].rows, levels_up)))
-                depth_of = _depths_from(self.rows, pairs)
+            stand_ins = {v: v.like(rows=_renewed(v.rows, v.lod_level - above)) for v in renewed}
+            if depth_of := self._inferred_depths(operation, stand_ins):
                 found = {v: depth_of(stand_ins[v].rows) for v in renewed}
                 return {v: depth for v, depth in found.items() if (depth or 0) <= v.lod_level}
         return {}
+
+    def _paired_axis(self, operation: Operation, variable: Variable) -> int | None:
+        """The later axis of an outer input that this operation matches with the step's rows, as in `c.T`."""
+        for axis, dim in enumerate(() if variable in self._inner or variable.lod_level else variable.dims):
+            if axis and dim.size != 1:
+                stand_in = variable.like([*variable.dims[:axis], Dim(dim.label), *variable.dims[axis + 1 :]])
+                depth_of = self._inferred_depths(operation, {variable: stand_in})
+                if depth_of and depth_of(stand_in.dims[axis]) == 0:
+                    return axis
+        return None
+
+    def _inferred_depths(
+        self, operation: Operation, renewed: dict[Variable, Variable]
+    ) -> Callable[[Dim], Depth] | None:
+        """Infer an op again with some inputs replaced. Gives each Dim's depth, or None if the op refuses."""
+        stand_ins = {v: self._inner.get(v, v).like() for v in flatten(operation.inputs)} | renewed
+        with Program(seed=0) as scratch, suppress(MiniflowError):
+            for stand_in in stand_ins.values():
+                scratch.add(stand_in, scratch.unique_name("input"))
+            again = Statement.of(operation).append(map_slots(stand_ins.__getitem__, operation.inputs))
+            pairs = again.inference.agreements
+            if again.op in (cos_sim, broadcast_rows):  # they only `check` rows, since one may serve all
+                levels_up = again.attrs.get("depth", 0)
+                pairs.append((again.inputs["X"].rows, sequences_of(again.inputs["Y"].rows, levels_up)))
+            return _depths_from(self.rows, pairs)
+        return None
 
     def result(self, returned: Variable) -> Variable:
         """A variable that the user's function returned, with a row for each sequence."""
@@ -150,13 +190,17 @@ class TracedStep(OpenStep):
         except MixingError as error:
             place, cause = error.refusal
             hint = cause[cause.find(" (") :] if " (" in cause else ""
-            raise InvalidError(_MIXES + hint).at(place) from None
+            message = _RESHAPES if getattr(place, "op", None) is reshape else _MIXES + hint
+            raise InvalidError(message).at(place) from None
         for operation in (operation for operation, join in joins.items() if join != "pad"):
             raise InvalidError(_MIXES).at(operation)
 
 
-_MIXES = (
-    "a step sees only the sequences that are still running, so it must keep them apart, but this mixes them"
+_APART = "a step sees only the sequences that are still running, so it must keep them apart"
+_MIXES = f"{_APART}, but this mixes them"
+_RESHAPES = (
+    f"{_APART}, and a reshape does so only on the first axis; transpose the sequences to axis 0, and write "
+    "`x.reshape(x.shape[0], ...)`"
 )
 
 

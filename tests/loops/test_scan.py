@@ -456,6 +456,45 @@ def test_a_step_that_mixes_sequences_is_refused(mix):
     assert [feed.name for feed in program.feeds] == ["x", "h0"]
 
 
+@pytest.mark.parametrize("fixed", [(), ("c",)])
+def test_an_outer_value_may_have_its_sequences_on_a_later_axis(fixed):
+    def moved(h, x, c, xp):
+        weighted = (xp.stack([h, c]) * xp.stack([c, x])).sum(axis=0)
+        return (xp.tanh(weighted.T + c.T).T,) * 2
+
+    feed = {"x": rows(), "c": normal(B, H)}
+    model = Model(lambda x, c: L.scan(lambda h, x: moved(h, x, c, L), c, x), feed, fixed=fixed)
+    c = feed["c"].data
+    expected = by_hand(lambda h, x, i: moved(h, x, c[i], np), lambda i: c[i], feed["x"].data)
+    for found, wanted in zip(model.checked(), expected, strict=True):
+        assert_allclose(np.asarray(found), wanted, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("next_state", "message"),
+    [
+        (lambda h, x: h + x, "test_scan.py.*has the rows of all steps.*pass it in `xs`"),
+        (lambda h, x: L.concat([h, 2 * x], 1)[:, :H], "has the rows of all steps"),
+        (lambda h, x: x, "has the rows of all steps"),
+        (lambda h, x: h.T.reshape(H, 1, -1).sum(axis=1).T, "transpose the sequences to axis 0"),
+    ],
+)
+def test_a_refused_step_is_told_what_to_write(next_state, message):
+    with mf.Program(), pytest.raises(mf.MiniflowError, match=message):
+        x = mf.data("x", [-1, H], lod_level=1)
+        L.scan(lambda h, row: (next_state(h, x), h), mf.data("h0", [-1, H]), x)
+
+
+def test_check_nan_sees_inside_a_loop():
+    with mf.Program() as program:
+        x = mf.data("x", [-1, 1], lod_level=1)
+        last, _ = L.scan(lambda h, x: (L.tanh(L.log(h + x)), None), L.fill_constant([1, 1], 0), x)
+    executor = mf.Executor(check_nan=True)
+    assert executor.run(program, {"x": [[[1], [1]], [], [[1]]]}, [last])[0].tolist() == [[0], [0], [0]]
+    with pytest.raises(FloatingPointError, match=r"^log .*test_scan.py.*infinity"):
+        executor.run(program, {"x": [[[1], [0], [3]], [[1]]]}, [last])
+
+
 def test_a_users_op_is_tried_to_see_whether_it_mixes():
     @mf.op(no_grad=True)
     def centred(x: mf.Variable) -> mf.Variable:
