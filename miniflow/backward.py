@@ -24,9 +24,15 @@ def gradients(
     `target_gradients` weights each target's elements, and defaults to ones.
     """
     program = current_program(*_listed(targets), *_listed(inputs), *_listed(target_gradients))
-    wrt = _float_variables(program, inputs)
+    wrt, targets = _float_variables(program, inputs), _float_variables(program, targets)
+    for variable in wrt:
+        if variable.weak_float and any(target.dtype == "float64" for target in targets):
+            raise InvalidError(
+                f"{variable!r} comes from masks and numbers alone, so float64 ops use a float64 twin in its "
+                "place; give it a dtype with `.astype` before you use it"
+            )
     with program.building("backward"):
-        found = _backward(program, _float_variables(program, targets), wrt, target_gradients)
+        found = _backward(program, targets, wrt, target_gradients)
         for variable in wrt:
             if variable not in found:
                 found[variable] = _named(program, fill_like(variable, 0), variable)

@@ -12,10 +12,12 @@ from typing import Any, Generic, ParamSpec, TypeVar, Union, get_args, get_origin
 import numpy as np
 import pydantic
 
+from miniflow.core.dtypes import FLOATS
 from miniflow.core.errors import InvalidError, WrongTypeError, not_found
 from miniflow.core.grad import GradMaker, GradOp, derived_maker
 from miniflow.core.inference import Inference
 from miniflow.core.op_names import BUILT_IN, RESERVED
+from miniflow.core.operands import converted, operands
 from miniflow.core.program import Operation, Program, Slots, current_program, flatten, map_slots
 from miniflow.core.registry import registry
 from miniflow.core.variable import Variable, check_limits
@@ -45,14 +47,10 @@ def _slot(parameter: str, annotation: Any) -> Slot | None:
 
 def _promoted(program: Program, slots: Slots, default: str) -> Slots:
     """The slots, with each weak variable cast to the dtype of the others, or to `default` if all are weak."""
+    if default == "float":
+        return map_slots(lambda variable: operands(variable, fractions=True, program=program)[0], slots)
     dtype = next((variable.dtype for variable in flatten(slots) if not variable.weak), default)
-
-    def promoted(variable: Variable) -> Variable:
-        if not variable.weak or variable.dtype == dtype:
-            return variable
-        return program.append_op("cast", {"X": variable}, {"dtype": dtype})["Out"]
-
-    return map_slots(promoted, slots)
+    return map_slots(lambda v: converted(program, v, dtype) if v.weak else v, slots)
 
 
 class Op(Generic[P, R]):
@@ -146,7 +144,17 @@ class Op(Generic[P, R]):
         program.append(operation)
         for output in flatten(operation.outputs):
             output.weak |= weak and output.dtype == self.promote == "int64"
+        if self._passes_on_weak_floats(operation):
+            operation.outputs["Out"].weak_float = operation.outputs["Out"].dtype == "float32"
         return operation
+
+    def _passes_on_weak_floats(self, operation: Operation) -> bool:
+        """Whether its floats are all weak, and it would do the same in float64: no cast, draw or update."""
+        floats = [variable for variable in flatten(operation.inputs) if variable.dtype in FLOATS]
+        if not (floats and all(variable.weak_float for variable in floats)):
+            return False
+        repeatable = self.built_in and "Seed" not in self.slots and not operation.updates_state
+        return repeatable and self.outputs == ("Out",) and "dtype" not in self.attributes
 
     def operation(self, slots: Slots, attrs: dict[str, Any], inference: Inference) -> Operation:
         """Infer the outputs for checked inputs and attributes."""
@@ -220,7 +228,8 @@ def op(
 
     The body infers the outputs, which `outputs` names. No gradient flows to the slots in `no_grad`,
     or to any if it is True. With `promote`, bool inputs count as 0 and 1: they are cast to the dtype of
-    the other inputs, or to this one if there are no others.
+    the other inputs, or to this one if there are no others. "float" converts integers too, as NumPy's `exp`
+    does: to float64, and bools to float32.
     """
 
     def define(function: Callable[P, R]) -> Op[P, R]:

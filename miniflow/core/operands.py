@@ -83,21 +83,40 @@ def operands(*given: object, fractions: bool = False, program: Program | None = 
     dtype, weak = _common_dtype(values)
     if fractions and dtype not in FLOATS:
         dtype, weak = "float32" if weak else "float64", False
-    converted = [_converted(program, value, dtype) for value in values]
-    for variable in converted:
-        variable.weak |= weak
-    return converted
+    return [converted(program, value, dtype, weak) for value in values]
 
 
-def _converted(program: Program, value: Any, dtype: str) -> Variable:
-    if not is_variable(value):
-        if np.ndim(value):
-            return append_constant(program, value, dtype)
+def converted(program: Program, value: Any, dtype: str, weak: bool = False) -> Variable:
+    """An operand as a variable of this dtype."""
+    if not is_variable(value) and np.ndim(value):
+        out = append_constant(program, value, dtype)
+    elif not is_variable(value):
         attrs = {"shape": (), "value": np.asarray(value).item(), "dtype": dtype}
-        return program.append_op("fill_constant", {}, attrs)["Out"]
-    if value.dtype == dtype:
+        out = program.append_op("fill_constant", {}, attrs)["Out"]
+    elif value.dtype == dtype:
         return value
-    return program.append_op("cast", {"X": value}, {"dtype": dtype})["Out"]
+    elif value.weak_float and dtype == "float64":
+        return _in_float64(program, value, {})
+    else:
+        out = program.append_op("cast", {"X": value}, {"dtype": dtype})["Out"]
+    out.weak |= weak
+    out.weak_float = dtype == "float32" and (not is_variable(value) or value.weak)
+    return out
+
+
+def _in_float64(program: Program, variable: Variable, done: dict[Variable, Variable]) -> Variable:
+    """Append the ops of a weak float again, so that the numbers in them keep all their digits."""
+    if variable.weak_float and variable not in done:
+        source: Any = variable.producer
+        inputs = {
+            slot: _in_float64(program, held, done)
+            if is_variable(held)
+            else [_in_float64(program, each, done) for each in held]
+            for slot, held in source.inputs.items()
+        }
+        attrs = {name: "float64" if name == "dtype" else value for name, value in source.attrs.items()}
+        done[variable] = program.append_op(BUILT_IN + source.type, inputs, attrs)["Out"]
+    return done.get(variable, variable)
 
 
 def binary(op: str, x: object, y: object, fractions: bool = False) -> Variable:

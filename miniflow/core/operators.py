@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from miniflow.core.dtypes import FLOATS
+from miniflow.core.dtypes import FLOATS, dtype_name
 from miniflow.core.errors import InvalidError, MiniflowError, WrongTypeError
 from miniflow.core.indexing import getitem
 from miniflow.core.operands import (
@@ -18,6 +18,7 @@ from miniflow.core.operands import (
     apply,
     apply_exactly,
     binary,
+    converted,
     is_variable,
     operands,
     power,
@@ -171,7 +172,12 @@ class Operators:
         return out
 
     def astype(self: Any, dtype: DTypeLike) -> Variable:
-        return apply("cast", {"X": self}, dtype=dtype)
+        widens = self.weak_float and dtype_name(dtype) == "float64"
+        return (
+            converted(self.program.active(), self, "float64")
+            if widens
+            else apply("cast", {"X": self}, dtype=dtype)
+        )
 
     def sum(self: Any, axis: Axis = None, keepdims: bool = False) -> Variable:
         widened = self if self.dtype in (*FLOATS, "int64") else apply_exactly("cast", self, dtype="int64")

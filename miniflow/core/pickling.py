@@ -64,7 +64,8 @@ def _output(program: Program, producer: Operation, slot: str, index: int) -> Var
 
 
 def _reduce_variable(variable: Variable) -> tuple[Any, ...]:
-    state = None, {name: getattr(variable, name) for name in ("name", "location", "weak", "program")}
+    kept = "name", "location", "weak", "weak_float", "program"
+    state = None, {name: getattr(variable, name) for name in kept}
     if producer := variable.producer:
         slot, index = next(
             (slot, index)

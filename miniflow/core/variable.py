@@ -45,6 +45,8 @@ class Variable(Operators):
         self.dtype = dtype_name(dtype)
         # A bool, or an integer computed from bools and numbers alone: it takes the dtype of what it meets.
         self.weak = self.dtype == "bool"
+        # A float32 computed from such values alone: where it meets a float64, it is computed again as one.
+        self.weak_float = False
         self.original = self  # differs for an alias
         self.name = ""
         self.location = ""  # for a feed: the user's line that declared it

@@ -23,7 +23,7 @@ def relu(x: Variable) -> Variable:
 relu.grad_maker(twin("Out"))
 
 
-@op
+@op(promote="float")
 def tanh(x: Variable) -> Variable:
     """The hyperbolic tangent."""
     return _unary(x)
@@ -35,25 +35,25 @@ def sigmoid(x: Variable) -> Variable:
     return _unary(x)
 
 
-@op
+@op(promote="float")
 def exp(x: Variable) -> Variable:
     """e to the power X."""
     return _unary(x)
 
 
-@op
+@op(promote="float")
 def log(x: Variable) -> Variable:
     """The natural logarithm."""
     return _unary(x)
 
 
-@op
+@op(promote="float")
 def sqrt(x: Variable) -> Variable:
     """The square root."""
     return _unary(x)
 
 
-@op
+@op(promote="float")
 def cos(x: Variable) -> Variable:
     """The cosine, of radians."""
     return _unary(x)

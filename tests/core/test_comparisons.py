@@ -64,6 +64,39 @@ def test_bools_count_as_0_and_1(function, wanted, dtype):
     assert result.dtype == dtype
 
 
+def test_numbers_beside_a_mask_keep_their_digits_in_a_float64_model():
+    def terms(x, xp):
+        mask = x > 0
+        gate = 0.1 * mask
+        both = xp.stack([gate, gate * gate + 0.3]).sum(axis=0)
+        return (
+            gate,
+            (1 - mask) / 3,
+            xp.where(mask, 0.1, -np.inf),
+            both,
+            xp.exp(mask * 1),
+            gate.astype("float64"),
+        )
+
+    x = np.array([-1.0, 2.0])
+    found = mf.evaluate(lambda x: [x + term for term in terms(x, L)], x)
+    np.testing.assert_allclose([*map(np.asarray, found)], [x + term for term in terms(x, np)], rtol=1e-15)
+    rounded = mf.evaluate(lambda x: x * (0.1 * (x > 0).astype("float32")), x)
+    assert rounded.tolist() == [0, 2 * float(np.float32(0.1))]
+    with mf.Program():
+        gate = 0.1 * ((x := mf.data("x", [2], "float64")) > 0)
+        assert gate.dtype == "float32"
+        with pytest.raises(mf.MiniflowError, match="give it a dtype"):
+            mf.gradients(x * gate, gate)
+
+
+def test_elementary_functions_take_integers_and_masks():
+    names, ids = ["cos", "exp", "log", "sqrt", "tanh"], np.array([1, 4], "int32")
+    found = mf.evaluate(lambda ids: [getattr(L, name)(ids) for name in names], ids)
+    np.testing.assert_allclose([*map(np.asarray, found)], [getattr(np, name)(ids) for name in names], 1e-14)
+    assert mf.evaluate(lambda ids: L.sqrt(ids > 1), ids).dtype == "float32"
+
+
 def test_no_gradient_flows_through_a_mask(device):
     _, slope = value_and_grads(lambda x: x * (x > 0), np.array([-1.0, 2.0]), device=device)
     assert slope.tolist() == [0, 1]
