@@ -197,9 +197,7 @@ class _Reversal:
             return
         if body.results and body.results[0] is body.parameters[0] and len(gradient.sources) == 2:
             first, second = (self.operands[source.index] for source in gradient.sources)
-            if (
-                all(first.axes + second.axes) and first.role.part == second.role.part
-            ):  # it is passed on as it is
+            if all(first.axes + second.axes) and first.role.part == second.role.part:  # no launch is needed
                 backward.add(second.storage, self.incoming[first.storage].reshape(*second.tensor.dims))
                 return
         if gradient.forward:

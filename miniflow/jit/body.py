@@ -52,9 +52,7 @@ class NumberType:
 class Effects:
     can_fail: bool
     needs_lod: bool  # it asks about its sequence
-    cheap: (
-        bool  # it has no serial loop and no costly function, so computing it again beats storing its result
-    )
+    cheap: bool  # it has no serial loop and no costly function, so repeating it beats storing its result
     multiplies: bool  # it holds a `dot`
     loads: frozenset[Buffer]
 

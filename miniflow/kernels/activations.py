@@ -3,7 +3,7 @@
 import math
 
 from miniflow import jit
-from miniflow.kernels.arithmetic import register_elementwise
+from miniflow.kernels.elementwise import register_elementwise
 from miniflow.ops import activations as ops
 
 GELU_SLOPE, GELU_CUBIC = 2 * math.sqrt(2 / math.pi), 0.044715

@@ -1,25 +1,17 @@
 """Kernels for NumPy's other elementwise functions."""
 
 import math
-from collections.abc import Sequence
 
 from miniflow import jit
 from miniflow.core.dtypes import FLOATS, INTS, NUMBERS
 from miniflow.core.op import Op
 from miniflow.jit.function import Function
 from miniflow.kernels.basic import view
+from miniflow.kernels.elementwise import register_elementwise
 from miniflow.kernels.maxima import exceeds
 from miniflow.ops import arithmetic as ops
 
 MAX_QUOTIENT = 2.0**27  # below it, float64 has the digits for an exact remainder of float32s
-
-
-def register_elementwise(op: Op, body: Function, dtypes: Sequence[str] = FLOATS) -> None:
-    """The body takes the op's inputs, and then its attributes."""
-
-    @jit.kernel(op, dtypes)
-    def kernel(ctx: jit.Context) -> None:
-        body(*map(ctx.input, op.slots), *map(ctx.attr, op.attributes), out=ctx.output("Out"))
 
 
 @jit.per_element
@@ -90,7 +82,6 @@ def power(one: float | None, x: float, y: float) -> float:
 
 @jit.per_element
 def power_grad(d_out: float, x: float, y: float, out: float) -> tuple[float, float]:
-    """Written out, since the result nearly always spares the second power that a derived gradient takes."""
     lower = out / x
     if not jit.finfo().tiny <= abs(out) < math.inf:
         lower = math.pow(x, y - 1.0)

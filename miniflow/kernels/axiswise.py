@@ -9,20 +9,14 @@ from miniflow.jit import In, Out, Shared, finfo, lanes
 from miniflow.kernels.axes import as_sequences, rows_along
 from miniflow.kernels.linalg import inverse, largest, products
 from miniflow.kernels.ranking import top_k
-from miniflow.kernels.softmax import log_of_total, softmax
+from miniflow.kernels.softmax import log_softmax
 from miniflow.ops import axiswise as ops
 
-
-@jit.per_row
-def log_softmax_row(x: In, out: Out) -> None:
-    shift, total = softmax(x, None)
-    norm = log_of_total(total)
-    for j in lanes(len(x)):
-        out[j] = x[j] - shift - norm
+log_softmax_row = jit.per_row(log_softmax)
 
 
 @jit.kernel(ops.log_softmax)
-def log_softmax(ctx: jit.Context) -> None:
+def log_softmax_kernel(ctx: jit.Context) -> None:
     with rows_along(ctx, [ctx.attr("axis")], [ctx.input("X")], [ctx.output("Out")]) as matrices:
         log_softmax_row(*matrices)
 

@@ -9,6 +9,14 @@ from miniflow.jit.function import Function
 from miniflow.ops import elementwise as ops
 
 
+def register_elementwise(op: Op, body: Function, dtypes: Sequence[str] = FLOATS) -> None:
+    """The body takes the op's inputs, and then its attributes."""
+
+    @jit.kernel(op, dtypes)
+    def kernel(ctx: jit.Context) -> None:
+        body(*map(ctx.input, op.slots), *map(ctx.attr, op.attributes), out=ctx.output("Out"))
+
+
 @jit.per_element
 def add(x: float, y: float) -> float:
     return x + y
@@ -29,14 +37,10 @@ def divide(x: float, y: float) -> float:
     return x / y
 
 
-def register_binary(op: Op, body: Function, dtypes: Sequence[str]) -> None:
-    jit.kernel(op, dtypes)(lambda ctx: body(ctx.input("X"), ctx.input("Y"), out=ctx.output("Out")))
-
-
-register_binary(ops.elementwise_add, add, NUMBERS)
-register_binary(ops.elementwise_sub, subtract, NUMBERS)
-register_binary(ops.elementwise_mul, multiply, NUMBERS)
-register_binary(ops.elementwise_div, divide, FLOATS)
+register_elementwise(ops.elementwise_add, add, NUMBERS)
+register_elementwise(ops.elementwise_sub, subtract, NUMBERS)
+register_elementwise(ops.elementwise_mul, multiply, NUMBERS)
+register_elementwise(ops.elementwise_div, divide)
 
 
 @jit.per_element

@@ -2,7 +2,7 @@
 
 from miniflow import jit
 from miniflow.core.dtypes import NUMBERS
-from miniflow.kernels.elementwise import register_binary
+from miniflow.kernels.elementwise import register_elementwise
 from miniflow.ops import logic as ops
 
 
@@ -51,14 +51,14 @@ def negation(x: bool) -> bool:
     return not x
 
 
-register_binary(ops.equal, equal, NUMBERS)
-register_binary(ops.not_equal, not_equal, NUMBERS)
-register_binary(ops.less_than, less_than, NUMBERS)
-register_binary(ops.less_equal, less_equal, NUMBERS)
-register_binary(ops.greater_than, greater_than, NUMBERS)
-register_binary(ops.greater_equal, greater_equal, NUMBERS)
-register_binary(ops.logical_and, logical_and, ["bool"])
-register_binary(ops.logical_or, logical_or, ["bool"])
+register_elementwise(ops.equal, equal, NUMBERS)
+register_elementwise(ops.not_equal, not_equal, NUMBERS)
+register_elementwise(ops.less_than, less_than, NUMBERS)
+register_elementwise(ops.less_equal, less_equal, NUMBERS)
+register_elementwise(ops.greater_than, greater_than, NUMBERS)
+register_elementwise(ops.greater_equal, greater_equal, NUMBERS)
+register_elementwise(ops.logical_and, logical_and, ["bool"])
+register_elementwise(ops.logical_or, logical_or, ["bool"])
 
 
 @jit.kernel(ops.logical_not, ["bool"])

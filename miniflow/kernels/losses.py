@@ -110,7 +110,7 @@ def sigmoid_cross_entropy_grad(ctx: jit.Context) -> None:
 
 @jit.helper
 def normalizer(x: In, softmax: Any) -> tuple[float, float]:
-    """Write the softmax of a row. Returns two numbers that, taken from a logit in turn, leave its log."""
+    """Write the softmax of a row. Returns (shift, log_total), and its log is `x - shift - log_total`."""
     shift, total = helpers.softmax(x, softmax)
     return shift, helpers.log_of_total(total)
 
@@ -180,10 +180,8 @@ def _with_class_axis(tensor: jit.Tensor, logits: jit.Tensor, axis: int) -> jit.T
 
 def _labels(ctx: jit.Context, logits: jit.Tensor) -> tuple[jit.Tensor, jit.Tensor | None, Labels]:
     """Label, with as many axes as the logits; the classes' weights; and how to read the two."""
-    labels, label = (
-        Labels(*map(ctx.attr, ("soft_label", "ignore_index", "label_smoothing"))),
-        ctx.input("Label"),
-    )
+    labels = Labels(*map(ctx.attr, ("soft_label", "ignore_index", "label_smoothing")))
+    label = ctx.input("Label")
     label = label if labels.soft else _with_class_axis(label, logits, ctx.attr("axis"))
     return label, ctx.optional("Weight"), labels
 

@@ -82,10 +82,8 @@ def normal(seed: int, flips: int, step: float, mean: float, std: float) -> float
 @jit.per_element
 def randint(seed: int, flips: int, low: int, choices: int) -> int:
     """`choices` times a fraction of 64 bits, which is too fine to favour any of them."""
-    high_word, low_word = (
-        random_word(seed ^ flips, 2 * element()),
-        random_word(seed ^ flips, 2 * element() + 1),
-    )
+    high_word = random_word(seed ^ flips, 2 * element())
+    low_word = random_word(seed ^ flips, 2 * element() + 1)
     return low + (high_word * choices + (low_word * choices >> 32) >> 32)
 
 

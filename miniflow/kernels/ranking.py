@@ -8,16 +8,10 @@ from miniflow.jit import In, Out, SeqIn, SeqSum, Siblings, View, lanes, length, 
 from miniflow.jit.sorting import RUN, sort_run
 from miniflow.kernels.losses import logistic_loss, logistic_loss_slope
 from miniflow.kernels.maxima import exceeds
-from miniflow.kernels.softmax import log_of_total, softmax, softmax_columns, softmax_columns_grad
+from miniflow.kernels.softmax import log_softmax, softmax_columns, softmax_columns_grad
 from miniflow.ops import ranking as ops
 
-
-@jit.per_sequence
-def log_softmax(x: In, out: Out) -> None:
-    shift, total = softmax(x, None)
-    log_total = log_of_total(total)
-    for i in lanes(x.size):
-        out[i] = x[i] - shift - log_total
+log_softmax_sequence = jit.per_sequence(log_softmax)
 
 
 @jit.per_sequence
@@ -32,7 +26,7 @@ def log_softmax_grad(out: In, d_out: In, d_x: Out) -> None:
 @jit.kernel(ops.sequence_log_softmax)
 def sequence_log_softmax(ctx: jit.Context) -> None:
     x, out = ctx.input("X"), ctx.output("Out")
-    log_softmax(x, out) if x.width.size == 1 else softmax_columns(x, out, True)
+    log_softmax_sequence(x, out) if x.width.size == 1 else softmax_columns(x, out, True)
 
 
 @jit.kernel(ops.sequence_log_softmax.grad)

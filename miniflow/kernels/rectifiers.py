@@ -3,7 +3,7 @@
 from math import exp, expm1, log1p
 
 from miniflow import jit
-from miniflow.kernels.arithmetic import register_elementwise
+from miniflow.kernels.elementwise import register_elementwise
 from miniflow.ops import rectifiers as ops
 
 

@@ -71,7 +71,7 @@ def reduce_mean(ctx: jit.Context) -> None:
 def row_extreme(x: In, out: Out, index: Out, lowest: bool) -> None:
     best, first = x[0], len(x)
     for j in lanes(len(x)):
-        if lowest:
+        if lowest:  # noqa: SIM108, since a reduction must be a statement of its own
             best = min(best, x[j])
         else:
             best = max(best, x[j])

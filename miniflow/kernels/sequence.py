@@ -79,12 +79,8 @@ def _pool_max(ctx: jit.Context, x: jit.Tensor, out: jit.Tensor, pad_value: float
 
 @jit.kernel(ops.sequence_pool)
 def sequence_pool(ctx: jit.Context) -> None:
-    x, out, pool_type, pad_value = (
-        ctx.input("X"),
-        ctx.output("Out"),
-        ctx.attr("pool_type"),
-        ctx.attr("pad_value"),
-    )
+    x, out = ctx.input("X"), ctx.output("Out")
+    pool_type, pad_value = ctx.attr("pool_type"), ctx.attr("pad_value")
     if pool_type == "max":
         _pool_max(ctx, x, out, pad_value)
     elif pool_type == "min":

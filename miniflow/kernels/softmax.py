@@ -47,6 +47,14 @@ def softmax(x: In, out: Out | None) -> tuple[float, float]:
 
 
 @jit.helper
+def log_softmax(x: In, out: Out) -> None:
+    shift, total = softmax(x, None)
+    log_total = log_of_total(total)
+    for i in lanes(x.size):
+        out[i] = x[i] - shift - log_total
+
+
+@jit.helper
 def softmax_grad(out: In, d_out: In, d_x: Out) -> None:
     dot = 0.0
     for i in lanes(out.size):

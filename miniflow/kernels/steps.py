@@ -15,6 +15,7 @@ from miniflow.core.lod import Lengths, Offsets, length_at
 from miniflow.jit import In, Out, SeqIn, SeqOut, Shared, SharedOut, length, position, row, sequence
 from miniflow.jit.standard import ROW_BITS, ROW_MASK
 from miniflow.kernels.concat import put
+from miniflow.kernels.positions import first_row
 
 
 @jit.per_row
@@ -25,11 +26,6 @@ def take_row(index: In, whole: Shared, out: Out) -> None:
 @jit.per_row
 def put_row(index: In, value: In, whole: SharedOut) -> None:
     put(value, 0, whole.row(index[0]))
-
-
-@jit.per_sequence
-def first_row(start: SeqOut) -> None:
-    start[0] = row()
 
 
 @jit.per_row

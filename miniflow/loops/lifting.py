@@ -30,9 +30,7 @@ class Lifting:
     def __init__(self, step: OpenStep, reverse: bool, backward: bool = False) -> None:
         self.step, self.reverse, self.backward = step, reverse, backward
         self.constant = {v for v, (_, depth) in step.outer.items() if depth is None}
-        self.totals: set[Variable] = (
-            set()
-        )  # sums over a step's rows, which can be taken over all rows instead
+        self.totals: set[Variable] = set()  # sums over a step's rows, which can be over all rows instead
         self.early: set[Operation] = set()  # those that do not depend on the state
         ready = {*step.stacked, *step.outer, *step.seeds}
         for operation in step.program.operations:

@@ -9,33 +9,33 @@ from miniflow.core.variable import Variable
 from miniflow.ops.checks import broadcast, same_dtype
 
 
-def _binary(x: Variable, y: Variable, among: Sequence[str] = NUMBERS) -> Variable:
-    same_dtype(x, y, among=among)
-    return x.like(broadcast(x.dims, y.dims))
+def elementwise_result(x: Variable, *others: Variable, among: Sequence[str] = NUMBERS) -> Variable:
+    same_dtype(x, *others, among=among)
+    return x.like(broadcast(x.dims, *(other.dims for other in others)))
 
 
 @op(promote="int64")
 def elementwise_add(x: Variable, y: Variable) -> Variable:
     """X + Y."""
-    return _binary(x, y)
+    return elementwise_result(x, y)
 
 
 @op(promote="int64")
 def elementwise_sub(x: Variable, y: Variable) -> Variable:
     """X - Y."""
-    return _binary(x, y)
+    return elementwise_result(x, y)
 
 
 @op(promote="int64")
 def elementwise_mul(x: Variable, y: Variable) -> Variable:
     """X * Y."""
-    return _binary(x, y)
+    return elementwise_result(x, y)
 
 
 @op(promote="float32")
 def elementwise_div(x: Variable, y: Variable) -> Variable:
     """X / Y."""
-    return _binary(x, y, FLOATS)
+    return elementwise_result(x, y, among=FLOATS)
 
 
 @op(promote="float32")

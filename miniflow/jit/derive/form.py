@@ -33,10 +33,9 @@ class Form:
 
     def __init__(self, body: Body, b: Builder, equal: Iterable[tuple[Expr, Expr]]) -> None:
         self.body, self.b = body, b
-        self.block = copied(body.block, lambda _, copy: [copy])  # it gains what `_follow_winner` adds
-        self.before: dict[int, tree.Block] = defaultdict(
-            list
-        )  # and this, by the id of the statement it precedes
+        # `_follow_winner` adds statements: to the loops of this copy, and before them, by the loop's id.
+        self.block = copied(body.block, lambda _, copy: [copy])
+        self.before: dict[int, tree.Block] = defaultdict(list)
         self.definitions: dict[Expr, Expr] = {}
         self.homes: dict[Expr, Path] = {}  # where each variable gets its value
         self.accesses: list[Access] = []  # in program order

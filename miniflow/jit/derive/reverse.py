@@ -275,9 +275,7 @@ class Reverse(Replay):
                     with self.iterating(loop):
                         b.reduce(total, "add", b.load(whole(place.buffer), value(place.index)))
             if total:
-                if (
-                    _is_conditional(read, loop) or not read.index.varying
-                ):  # the index may never have been used
+                if _is_conditional(read, loop) or not read.index.varying:  # the index may be out of bounds
                     nest.enter_context(b.when(apply("ne", total, 0)))
                 self._accumulate(read, value(read.index), total)
 

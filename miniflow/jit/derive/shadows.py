@@ -107,7 +107,7 @@ class Shadows:
         return stride.is_multiple_of(size)
 
     def _covering(self, reads: list[Read], size: Expr) -> list[Read]:
-        """The last reads, if they touch each element once, and in reverse do so before any other read."""
+        """Reads whose gradients set every element before any other adds to it, so nothing need clear it."""
         if any(read in self.deferred for read in reads):
             return []
         footprints = {read: footprint(self.form, read) for read in reads}
@@ -136,7 +136,7 @@ class Shadows:
         return False
 
     def decided_by(self, loop: Loop) -> Carry | None:
-        """The maximum or minimum through which alone a gradient enters a loop, so reaching one iteration."""
+        """The loop's maximum or minimum, if no other result has a gradient: then one iteration gets it."""
         carries = [carry for carry in loop.carries if carry.next in self.active]
         writes = (a for a in self.form.accesses if isinstance(a, Write) and a.buffer in self.active)
         if len(carries) != 1 or any(loop in write.path for write in writes):

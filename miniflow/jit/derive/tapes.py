@@ -1,8 +1,8 @@
 """Tapes: memory with a place for a value in each iteration of some loops.
 
 The backward pass computes most forward values again. It cannot do so for a value that was read from memory
-and then overwritten, so it first runs the forward code, which records those. A loop's results are few and
-dear, so where they fit a tensor the forward launch itself saves them.
+and then overwritten, so it first runs the forward code, which records those. A loop's results are small and
+costly to compute again, so where they fit a tensor the forward launch itself saves them.
 """
 
 from __future__ import annotations
