@@ -41,7 +41,8 @@ def _waves(tasks: list[Task]) -> Iterator[list[Task]]:
             awaited[follower] += 1
     ready = [task for task in tasks if not awaited[task]]
     while ready:
-        first = max(ready, key=urgency.__getitem__)
+        ready.sort(key=urgency.__getitem__, reverse=True)  # urgent tasks also get a kernel's first blocks
+        first = ready[0]
         wave = [task for task in ready if is_heavy(task) == is_heavy(first)]
         if routine_of(first).guards:
             wave = [task for task in wave if urgency[task] == urgency[first]]
