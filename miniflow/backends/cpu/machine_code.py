@@ -54,7 +54,7 @@ def _toolchain() -> str:
     """All that machine code depends on, besides its routine."""
     import llvmlite
 
-    folders = Path(__file__).parent, Path(tree.__file__).parent
+    folders = Path(__file__).parent, *Path(tree.__file__).parents[:2]  # this back end, jit/tree and jit
     sources = [path.read_text("utf-8") for folder in folders for path in sorted(folder.glob("*.py"))]
     return cache.key(repr(target()), llvmlite.__version__, *sources)
 
