@@ -3,50 +3,21 @@ take the same way again. CUDA tensors pass through the host."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 
 import numpy as np
 
 from miniflow import jit
 from miniflow.core.device import Device, to_host
-from miniflow.core.dims import ONE, Dim, as_dim, product
+from miniflow.core.dims import Dim, as_dim, product
 from miniflow.core.dtypes import Array
 from miniflow.core.program import Operation
 from miniflow.core.shares import Shard, Share
 from miniflow.core.unnamed import given_name
+from miniflow.distributed.distinct import distinct_by_owner
 from miniflow.distributed.world import Parts, RankError, World
-from miniflow.jit import In, Out, Scatter, Shared, SharedOut, lanes, prefetch, row
+from miniflow.jit import In, Out, Scatter, Shared, lanes, prefetch, row
 from miniflow.jit.language import LOOKAHEAD
-from miniflow.jit.standard import ROW_BITS, ROW_MASK, check_ids, copy
-from miniflow.ops.concat import total
-
-
-@jit.per_row
-def place_keys(ids: In, keys: SharedOut, first: int, rank: int, ranks: int, share_rows: int) -> None:
-    """Sort keys that order ids by owner, from this rank on, and then by their row in the owner's share."""
-    own_row = ids[0] // ranks
-    owner = ids[0] - own_row * ranks - rank
-    place = (owner + ranks if owner < 0 else owner) * share_rows + own_row
-    keys[first + row()] = place << ROW_BITS | first + row()
-
-
-@jit.per_row
-def number_ids(keys: Shared, share_rows: int, wanted: SharedOut, ends: SharedOut, numbers: SharedOut) -> None:
-    """List each distinct id's row in its share; note where each owner's end, and each key's place."""
-    count, previous, i = 0, -1, 0
-    for owner in range(len(ends)):
-        start, stop = owner * share_rows, (owner + 1) * share_rows
-        while i < len(keys) and keys[min(i, len(keys) - 1)] >> ROW_BITS < stop:
-            place = keys[i] >> ROW_BITS
-            count, previous = count + (place != previous), place
-            wanted[count - 1], numbers[keys[i] & ROW_MASK] = place - start, count - 1
-            i += 1
-        ends[owner] = count
-
-
-@jit.per_row
-def some_numbers(numbers: Shared, first: int, out: Out) -> None:
-    out[0] = numbers[first + row()]
+from miniflow.jit.standard import check_ids, copy
 
 
 @jit.per_row
@@ -111,7 +82,10 @@ class Exchange:
         self.lookups[lookup] = _Lookup(ids, lookup.attrs.get("padding_idx", -1))
 
     def fetch(self, ctx: jit.Context) -> None:
-        wanted, ends = self._distinct_ids(ctx)
+        lookups = self.lookups.values()
+        wanted, ends, numbers = distinct_by_owner(ctx, [lookup.ids for lookup in lookups], self.shard.share)
+        for lookup, own_numbers in zip(lookups, numbers, strict=True):
+            lookup.numbers = own_numbers
         sizes = ctx.temporary([3], "int64")
         ctx.call(self._count, ctx.device, ends, sizes, writes=[sizes])
         own, fetched, served = (Dim.computed(_size_at, sizes, as_dim(index)) for index in range(3))
@@ -122,24 +96,6 @@ class Exchange:
         pick_rows(self.served_ids, table, outgoing, None, 0)
         pick_rows(self.own_ids, table, self.rows.reshape(own, self.width), None, 0)
         ctx.call(self._serve, ctx.device, outgoing, self.rows, writes=[self.rows])
-
-    def _distinct_ids(self, ctx: jit.Context) -> tuple[jit.Tensor, jit.Tensor]:
-        """`wanted` and `ends`, as `number_ids` gives them. Each lookup gets its `numbers`."""
-        share, lookups = self.shard.share, self.lookups.values()
-        share_rows = -(-share.height // share.ranks)
-        *firsts, count = accumulate(
-            (lookup.ids.rows for lookup in lookups), lambda a, b: total([a, b]), initial=as_dim(0)
-        )
-        keys, wanted, numbers = (ctx.temporary([count], "int64") for _ in range(3))
-        for lookup, first in zip(lookups, firsts, strict=True):
-            place_keys(lookup.ids, keys, first, share.rank, share.ranks, share_rows)
-        keys = ctx.sorted(keys, as_dim(share.ranks * share_rows))
-        ends = ctx.temporary([share.ranks], "int64")
-        number_ids(keys, share_rows, wanted, ends, numbers, over=ONE, cost=product([count, 16]))
-        for lookup, first in zip(lookups, firsts, strict=True):
-            lookup.numbers = ctx.temporary([lookup.ids.rows], "int64")
-            some_numbers(numbers, first, lookup.numbers)
-        return wanted, ends
 
     def pick(self, operation: Operation, ctx: jit.Context) -> None:
         lookup = self.lookups[operation]

@@ -9,6 +9,7 @@ import faulthandler
 import math
 import os
 import signal
+import struct
 import sys
 import time
 import zlib
@@ -28,6 +29,8 @@ _LAUNCHER_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RA
 JOIN_SECONDS = 1800.0  # that a rank waits for the others to join the job
 _SPIN = 200e-6  # seconds that a rank waits for the others before it begins to sleep
 _ENDED, _FAILED = -1, -2  # in a roll call, in place of a purpose
+_ANSWER = struct.Struct("<qqd")  # of one rank in a roll call
+_SMALL_SUM = 2**16  # bytes from all ranks, up to which each rank adds them all up
 _NEWS_BYTES = 1024  # of a failed rank's error, that the others get
 _NEWS_SECONDS = 2.0  # that it waits for them to hear of it
 
@@ -55,7 +58,11 @@ class World:
 
     def meet(self, purpose: str, number: int = 0) -> list[int]:
         """Wait for all ranks, which must give the same purpose. Returns each one's number."""
-        return [number]
+        return self.meet_with(purpose, number, 0.0)[0]
+
+    def meet_with(self, purpose: str, number: int, value: float) -> tuple[list[int], list[float]]:
+        """The same, with a float from each too, which saves a second exchange."""
+        return [number], [value]
 
     def sum(self, array: np.ndarray) -> None:
         """Replace a vector by its sum over the ranks, with the same bits on each."""
@@ -112,27 +119,27 @@ class MPIWorld(World):
         mpi.COMM_SELF.Set_attr(key, True)
         atexit.register(lambda: mpi.Is_finalized() or mpi.COMM_SELF.Delete_attr(key))
 
-    def _roll_call(self, purpose: int, number: int) -> list[list[int]]:
-        """Each rank's purpose and number. Raises the error of one that has given up."""
-        self._post(np.array([purpose, number], np.int64))
-        purposes, numbers = self._finish().T.tolist()
+    def _roll_call(self, purpose: int, number: int = 0, value: float = 0.0) -> list[tuple[Any, ...]]:
+        """The ranks' purposes, numbers and values. Raises the error of one that has given up."""
+        self._post(_ANSWER.pack(purpose, number, value))
+        purposes, *_ = answers = [*zip(*_ANSWER.iter_unpack(self._finish()), strict=True)]
         if _FAILED in purposes:
-            self._post(np.zeros(_NEWS_BYTES, np.uint8))
-            news = self._finish()[rank := purposes.index(_FAILED)].tobytes().rstrip(b"\0")
-            kind, _, message = news.decode(errors="ignore").partition(" ")
+            self._post(bytes(_NEWS_BYTES))
+            news = self._finish()[(rank := purposes.index(_FAILED)) * _NEWS_BYTES :][:_NEWS_BYTES]
+            kind, _, message = news.rstrip(b"\0").decode(errors="ignore").partition(" ")
             error = _error_kinds(MiniflowError).get(kind, RankError)(
                 f"rank {rank} failed, so all ranks do: {message}"
             )
             error.from_rank = rank
             raise error
-        return [purposes, numbers]
+        return answers
 
-    def _post(self, mine: np.ndarray) -> None:
-        """Start to gather a vector from every rank."""
-        answers = np.empty((self.size, len(mine)), mine.dtype)
+    def _post(self, mine: bytes) -> None:
+        """Start to gather as many bytes from every rank."""
+        answers = bytearray(self.size * len(mine))
         self._unfinished.append((self._comm.Iallgather(mine, answers), mine, answers))
 
-    def _finish(self, patience: float = math.inf) -> np.ndarray:
+    def _finish(self, patience: float = math.inf) -> bytearray:
         """Wait for all that was posted, but only for so many seconds. Returns the last one's answers."""
         start, answers = time.perf_counter(), self._unfinished[-1][-1]
         while self._unfinished and (waited := time.perf_counter() - start) < patience:
@@ -145,19 +152,18 @@ class MPIWorld(World):
     def give_up(self, error: Exception) -> None:
         if not (isinstance(error, RankError) or hasattr(error, "from_rank")):  # all ranks raise those
             news = f"{type(error).__name__} {error}".encode(errors="replace")[:_NEWS_BYTES]
-            self._post(np.array([_FAILED, 0], np.int64))
-            self._post(np.frombuffer(news.ljust(_NEWS_BYTES, b"\0"), np.uint8))
+            self._post(_ANSWER.pack(_FAILED, 0, 0.0))
+            self._post(news.ljust(_NEWS_BYTES, b"\0"))
             self._finish(_NEWS_SECONDS)
 
     def _leave(self) -> None:
         while True:
             with suppress(MiniflowError):
-                if set(self._roll_call(_ENDED, 0)[0]) == {_ENDED}:
+                if set(self._roll_call(_ENDED)[0]) == {_ENDED}:
                     return
 
-    def meet(self, purpose: str, number: int = 0) -> list[int]:
-        code = zlib.crc32(purpose.encode())
-        purposes, numbers = self._roll_call(code, number)
+    def meet_with(self, purpose: str, number: int, value: float) -> tuple[list[int], list[float]]:
+        purposes, numbers, values = self._roll_call(zlib.crc32(purpose.encode()), number, value)
         if _ENDED in purposes:
             raise RankError(
                 f"rank {purposes.index(_ENDED)} has ended, but rank {self.rank} still needs it to {purpose}; "
@@ -171,10 +177,15 @@ class MPIWorld(World):
                 f"the ranks built different programs, or one gave up a step: rank {self.rank} is to "
                 f"{purpose}, but rank {other} is to {all_purposes[other]}"
             )
-        return numbers
+        return [*numbers], [*values]
 
     def sum(self, array: np.ndarray) -> None:
-        # MPI does not promise that Allreduce rounds alike on all ranks, so each element is summed on one.
+        # MPI does not promise that Allreduce rounds alike on all ranks, so each element is summed on one,
+        # or in the same order on all.
+        if array.nbytes * self.size <= _SMALL_SUM:
+            self._comm.Allgather(array, terms := np.empty((self.size, len(array)), array.dtype))
+            np.add.reduce(terms, axis=0, out=array)
+            return
         bounds = np.arange(self.size + 1) * len(array) // self.size
         counts = np.diff(bounds).tolist()
         self._comm.Allgatherv(self.sum_own(array, counts), (array, counts))

@@ -116,10 +116,20 @@ def allreduce_sum(ctx: jit.Context) -> None:
     _whatever_is_fetched(ctx, out)
 
 
+def _lone_number(x: Array) -> float:
+    """What travels with the roll call, so that a tensor of one element needs no other exchange."""
+    return x.item() if x.size == 1 else 0.0
+
+
 def _weighted_mean(ranks: World, device: Device, x: Array, count: int, out: Array) -> None:
-    total = sum(ranks.meet(f"weigh a mean {list(x.shape)}", count))
-    out[...] = x * (count / total) if count else 0 if total else np.nan  # an empty rank's X is NaN
-    _sum(ranks, device, out, out)
+    counts, numbers = ranks.meet_with(f"weigh a mean {list(x.shape)}", count, _lone_number(x))
+    if not (total := sum(counts)):
+        out[...] = np.nan
+    elif x.size == 1:
+        out[...] = sum(number * (n / total) for n, number in zip(counts, numbers, strict=True) if n)
+    else:
+        out[...] = x * (count / total) if count else 0  # an empty rank's X is NaN
+        _sum(ranks, device, out, out)
 
 
 @jit.kernel(ops.c_allreduce_mean)
@@ -130,9 +140,11 @@ def allreduce_mean(ctx: jit.Context) -> None:
 
 
 def _weighted_gradient(ranks: World, device: Device, d_out: Array, count: int, d_x: Array) -> None:
-    total = sum(ranks.meet(f"weigh the gradient of a mean {list(d_out.shape)}", count))
-    _sum(ranks, device, d_out, d_x)
-    d_x[...] = d_x * (count / total) if count else 0
+    purpose = f"weigh the gradient of a mean {list(d_out.shape)}"
+    counts, numbers = ranks.meet_with(purpose, count, _lone_number(d_out))
+    if d_out.size != 1:
+        _sum(ranks, device, d_out, d_x)
+    d_x[...] = (sum(numbers) if d_out.size == 1 else d_x) * (count / sum(counts)) if count else 0
 
 
 @jit.kernel(ops.c_allreduce_mean.grad)
