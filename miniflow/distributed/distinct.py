@@ -47,21 +47,22 @@ def note_ids(
 
 @jit.per_row
 def group_by_owner(
-    distinct: SharedOut, count: Shared, rank: int, ranks: int, wanted: SharedOut, ends: SharedOut
+    distinct: SharedOut, count: Shared, place: tuple[int, int], wanted: SharedOut, ends: SharedOut
 ) -> None:
     """A counting sort. Each of `distinct` is replaced by its place in `wanted`."""
+    rank, ranks = place  # compiled in, which makes the divisions cheap
     for turn in range(ranks):
         ends[turn] = 0
     for i in range(count[0]):
-        ends[(distinct[i] + ranks - rank) % max(ranks, 1)] += 1
+        ends[(distinct[i] + ranks - rank) % ranks] += 1
     before = 0
     for turn in range(ranks):
         ends[turn], before = before, before + ends[turn]
     for i in range(count[0]):
         id = distinct[i]
-        turn = (id + ranks - rank) % max(ranks, 1)
-        place = ends[turn]
-        wanted[place], distinct[i], ends[turn] = id // max(ranks, 1), place, place + 1
+        turn = (id + ranks - rank) % ranks
+        at = ends[turn]
+        wanted[at], distinct[i], ends[turn] = id // ranks, at, at + 1
 
 
 @jit.per_row
@@ -78,14 +79,16 @@ def distinct_by_owner(
     there; and each column gets the place in `wanted` of each of its ids.
     """
     size = total([as_dim(1), *(ids.rows for ids in columns)])
-    slots = ctx.temporary([Dim.computed(_slot_count, size, as_dim(share.height))], "int64")
+    slots = ctx.temporary([Dim.computed(_slot_count, size, as_dim(share.height))], "int32")
     distinct, wanted, count, ends = (ctx.temporary([n], "int64") for n in (size, size, 1, share.ranks))
     places, numbers = ([ctx.temporary([ids.rows], "int64") for ids in columns] for _ in range(2))
     copy(-1, out=slots)
     copy(0, out=count)
     for ids, own in zip(columns, places, strict=True):
         note_ids(ids, share.height, slots, distinct, count, own, over=ONE, cost=product([ids.rows, 16]))
-    group_by_owner(distinct, count, share.rank, share.ranks, wanted, ends, over=ONE, cost=product([size, 8]))
+    group_by_owner(
+        distinct, count, (share.rank, share.ranks), wanted, ends, over=ONE, cost=product([size, 8])
+    )
     for own, out in zip(places, numbers, strict=True):
         renumber(own, distinct, out)
     return wanted, ends, numbers

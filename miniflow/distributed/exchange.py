@@ -14,10 +14,11 @@ from miniflow.core.program import Operation
 from miniflow.core.shares import Shard, Share
 from miniflow.core.unnamed import given_name
 from miniflow.distributed.distinct import distinct_by_owner
+from miniflow.distributed.sums import Terms, summed
 from miniflow.distributed.world import Parts, RankError, World
-from miniflow.jit import In, Out, Scatter, Shared, lanes, prefetch, row
+from miniflow.jit import In, Out, Shared, lanes, prefetch, row
 from miniflow.jit.language import LOOKAHEAD
-from miniflow.jit.standard import check_ids, copy
+from miniflow.jit.standard import check_ids
 
 
 @jit.per_row
@@ -26,13 +27,6 @@ def pick_rows(numbers: Shared, table: Shared, out: Out, ids: In, padding_idx: in
     picked, is_padding = table.row(numbers[row()]), ids is not None and ids[0] == padding_idx
     for j in lanes(len(out)):
         out[j] = 0 if is_padding else picked[j]
-
-
-@jit.per_row
-def add_scaled_rows(values: In, factor: float, sums: Scatter, ids: In, padding_idx: int) -> None:
-    is_padding = ids is not None and ids[0] == padding_idx
-    for j in lanes(len(values)):
-        sums[j] += 0.0 if is_padding else factor * values[j]
 
 
 def _size_at(sizes: Array, index: int) -> int:
@@ -106,12 +100,13 @@ class Exchange:
         self, ctx: jit.Context, gradients: Sequence[tuple[Operation, jit.Tensor]]
     ) -> list[tuple[jit.Tensor, jit.Tensor]]:
         """Sum these lookups' gradients by id. Returns the (ids, rows) of their mean that this rank owns."""
-        sums = ctx.temporary(self.rows.dims, self.rows.dtype)
-        copy(0.0, out=sums)
+        terms = []
         for operation, gradient in gradients:
             lookup = self.lookups[operation]
-            values = gradient.reshape(lookup.ids.rows, self.width)
-            add_scaled_rows(values, 1 / self.ranks.size, sums, *lookup.padding, ids=lookup.numbers)
+            terms.append(
+                Terms(gradient.reshape(lookup.ids.rows, self.width), lookup.numbers, *lookup.padding)
+            )
+        sums = summed(ctx, terms, self.rows.rows, 1 / self.ranks.size)
         incoming = ctx.temporary([self.served_ids.rows, self.width], sums.dtype)
         ctx.call(self._return, ctx.device, sums, incoming, writes=[incoming])
         return [(self.own_ids, sums.reshape(self.own_ids.rows, self.width)), (self.served_ids, incoming)]

@@ -27,7 +27,7 @@ from miniflow.core.optional import optional
 
 _LAUNCHER_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID")
 JOIN_SECONDS = 1800.0  # that a rank waits for the others to join the job
-_SPIN = 200e-6  # seconds that a rank waits for the others before it begins to sleep
+_SPIN = 0.005  # seconds that a rank waits for the others before it sleeps, from which a core is slow to wake
 _ENDED, _FAILED = -1, -2  # in a roll call, in place of a purpose
 _ANSWER = struct.Struct("<qqd")  # of one rank in a roll call
 _SMALL_SUM = 2**16  # bytes from all ranks, up to which each rank adds them all up
@@ -147,6 +147,8 @@ class MPIWorld(World):
                 del self._unfinished[0]
             elif waited > _SPIN:  # MPI's own wait would hold on to the core
                 time.sleep(min(waited / 50, 0.005))
+            else:
+                os.sched_yield()
         return answers
 
     def give_up(self, error: Exception) -> None:

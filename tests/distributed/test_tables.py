@@ -2,10 +2,12 @@
 
 import os
 import pickle
+import sys
 import tracemalloc
 from functools import partial
 from pathlib import Path
 
+import emulator
 import numpy as np
 import pytest
 from mpi_jobs import needs_mpi, shard, succeeds
@@ -90,8 +92,22 @@ OPTIMIZERS = [
 ]
 
 
-def job_training():
+def one_word_is_frequent(optimizer):
+    """Its gradient has more terms than a plain sum may take. The table has more rows than a batch has ids."""
+    with mf.Program(seed=0) as program:
+        words = L.embedding(mf.data("ids", [-1], "int64"), [2**17, 2], name="table")
+        loss = L.mean((words - 1) * (words - 1))
+        optimizer(0.5).minimize(loss)
+    return program, loss
+
+
+def job_training(threads):
+    os.environ["MINIFLOW_NUM_THREADS"] = threads  # one thread sums gradients in another way
     rng = np.random.default_rng(0)
+    batches = [
+        {"ids": np.where(rng.random(n) < 0.9, 5, rng.integers(0, 2**17, n))} for n in (30_000, 9, 10**6)
+    ]
+    assert_matches_one_process(one_word_is_frequent, optimizer.SGD, batches)
     assert_matches_one_process(ranker, optimizer.SGD, [ranker_batch(rng, 12) for _ in range(20)])
     batches, tables = [many_lookups_batch(rng) for _ in range(8)], ["table", "bias", "tiny", "neighbours"]
     for make in OPTIMIZERS if FULL else [OPTIMIZERS[distributed.world_size() % 2]]:
@@ -105,9 +121,22 @@ def job_training():
 
 
 @needs_mpi
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_sharded_training_matches_one_process(ranks):
-    succeeds(ranks, job_training)
+@pytest.mark.parametrize(("ranks", "threads"), [(2, 2), (3, 1)] + [(2, 1)] * FULL)
+def test_sharded_training_matches_one_process(ranks, threads):
+    succeeds(ranks, job_training, threads)
+
+
+def job_on_cuda(emulate):
+    if emulate == "True":
+        emulator.install()
+    rng = np.random.default_rng(0)
+    assert_matches_one_process(ranker, optimizer.SGD, [ranker_batch(rng, 6) for _ in range(4)], device="cuda")
+
+
+@needs_mpi
+@pytest.mark.skipif(not FULL, reason="needs MINIFLOW_TEST_FULL")
+def test_tables_are_sharded_on_cuda_too(cuda):
+    succeeds(2, job_on_cuda, sys.modules["cupy"].__name__ != "cupy")
 
 
 def sampled(optimizer):

@@ -1,0 +1,102 @@
+"""Sums the gradients of a round's lookups by distinct id, before they travel."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from miniflow import jit
+from miniflow.backends.cpu import pool
+from miniflow.core.dims import ONE, Dim, product
+from miniflow.jit import In, Out, Scatter, Shared, SharedOut, lanes, prefetch, row
+from miniflow.jit.language import LOOKAHEAD
+from miniflow.jit.standard import add_rows, copy
+from miniflow.ops.concat import total
+
+TERM_BITS = 11  # a row takes under 2**11 terms, without compensation; an id's others go in a spare row.
+TERM_MASK = 2**TERM_BITS - 1
+
+
+class Terms(NamedTuple):
+    """One lookup's gradient."""
+
+    values: jit.Tensor
+    numbers: jit.Tensor  # the row of the sum that each of its rows goes to
+    ids: jit.Tensor | None  # given if the lookup has a padding id, whose rows count as zeros
+    padding_idx: int
+
+
+@jit.per_row
+def add_by_id(values: In, factor: float, sums: Scatter, ids: In, padding_idx: int) -> None:
+    is_padding = ids is not None and ids[0] == padding_idx
+    for j in lanes(len(values)):
+        sums[j] += 0.0 if is_padding else factor * values[j]
+
+
+@jit.per_row
+def add_in_turn(
+    values: In, factor: float, sums: SharedOut, targets: Shared, ids: In, padding_idx: int
+) -> None:
+    """Only for one thread, which takes the rows in order. A row's first term replaces what it held."""
+    prefetch(sums, targets[min(row() + LOOKAHEAD, len(targets) - 1)] >> TERM_BITS)
+    target, is_first = sums.row(targets[row()] >> TERM_BITS), targets[row()] & TERM_MASK == 0
+    is_padding = ids is not None and ids[0] == padding_idx
+    for j in lanes(len(values)):
+        target[j] = (0.0 if is_first else target[j]) + (0.0 if is_padding else factor * values[j])
+
+
+@jit.per_element
+def unused_row() -> int:
+    return jit.element() << TERM_BITS
+
+
+@jit.per_row
+def choose_targets(
+    numbers: Shared, cursors: SharedOut, spares: SharedOut, taken: SharedOut, targets: SharedOut
+) -> None:
+    """Each term gets its number's cursor, `row << TERM_BITS | earlier terms`.
+
+    `spares` gets the number that each spare row serves.
+    """
+    for i in range(numbers.size):
+        number = numbers[i]
+        cursor = cursors[number]
+        if cursor & TERM_MASK == TERM_MASK:
+            spares[taken[0]], cursor = number, cursors.size + taken[0] << TERM_BITS
+            taken[0] += 1
+        targets[i], cursors[number] = cursor, cursor + 1
+
+
+@jit.per_row
+def copy_spare_rows(sums: Shared, first: int, taken: Shared, out: Out) -> None:
+    for j in lanes(len(out)):
+        out[j] = sums[first + row(), j] if row() < taken[0] else 0.0
+
+
+def _spare_rows(terms: int) -> int:
+    return terms // TERM_MASK
+
+
+def summed(ctx: jit.Context, gradients: Sequence[Terms], rows: Dim, factor: float) -> jit.Tensor:
+    """`factor` times the sum of each number's terms, in so many rows.
+
+    Threads need the terms sorted by number. One thread, as where each core runs a rank, is faster without.
+    """
+    width, dtype = gradients[0].values.width, gradients[0].values.dtype
+    if ctx.device.kind != "cpu" or pool.threads() > 1:
+        copy(0.0, out=(sums := ctx.temporary([rows, width], dtype)))
+        for values, numbers, *padding in gradients:
+            add_by_id(values, factor, sums, *padding, ids=numbers)
+        return sums
+    spare_rows = Dim.computed(_spare_rows, total([terms.numbers.rows for terms in gradients]))
+    cursors, spares, taken = (ctx.temporary([size], "int64") for size in (rows, spare_rows, 1))
+    unused_row(out=cursors)
+    all_targets = [ctx.temporary([terms.numbers.rows], "int64") for terms in gradients]
+    sums = ctx.temporary([total([rows, spare_rows]), width], dtype)
+    copy(0, out=spares)
+    copy(0, out=taken)
+    for (_, numbers, *_), targets in zip(gradients, all_targets, strict=True):
+        choose_targets(numbers, cursors, spares, taken, targets, over=ONE, cost=product([numbers.rows, 8]))
+    for (values, _, *padding), targets in zip(gradients, all_targets, strict=True):
+        add_in_turn(values, factor, sums, targets, *padding)
+    copy_spare_rows(sums, rows, taken, overflow := ctx.temporary([spare_rows, width], dtype))
+    add_rows(overflow, sums, ids=spares)
+    return sums.reshape(rows, width)
