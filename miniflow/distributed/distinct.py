@@ -16,9 +16,11 @@ SCRAMBLE = 0x3C6EF372FE94F82B  # odd, and near 2**64 times an irrational number,
 
 
 def _slot_count(ids: int, height: int) -> int:
-    """A power of two: enough to stay half empty, or to give every possible id a slot."""
+    """A slot for every possible id, if that is not many more. Else a power of two that stays half empty."""
+    if height <= 16 * ids:
+        return height
     slots = 1
-    while slots < min(2 * ids, height):
+    while slots < 2 * ids:
         slots *= 2
     return slots
 

@@ -13,6 +13,7 @@ from miniflow.core.dtypes import Array
 from miniflow.core.program import Operation
 from miniflow.core.shares import Shard, Share
 from miniflow.core.unnamed import given_name
+from miniflow.distributed import world
 from miniflow.distributed.distinct import distinct_by_owner
 from miniflow.distributed.sums import Terms, summed
 from miniflow.distributed.world import Parts, RankError, World
@@ -35,7 +36,8 @@ def _size_at(sizes: Array, index: int) -> int:
 
 def check_one_table(ranks: World, purpose: str, name: str, share: Share) -> None:
     """Meet the other ranks, and raise unless all hold shares of one table."""
-    if len(set(ranks.meet(f"{purpose} the sharded table {name!r} of {share.height} rows", share.source))) > 1:
+    purpose = f"{purpose} the sharded table {name!r} of {share.height} rows"
+    if len(set(ranks.meet(purpose, share.source, world.JOIN_SECONDS))) > 1:
         raise RankError(
             f"the ranks' shares of {name!r} come from different tables; all ranks must load the same file, "
             "or assign the same whole table"
@@ -81,10 +83,10 @@ class Exchange:
         for lookup, own_numbers in zip(lookups, numbers, strict=True):
             lookup.numbers = own_numbers
         sizes = ctx.temporary([3], "int64")
-        ctx.call(self._count, ctx.device, ends, sizes, writes=[sizes])
+        ctx.call(self._ask, ctx.device, wanted, ends, sizes, writes=[sizes])
         own, fetched, served = (Dim.computed(_size_at, sizes, as_dim(index)) for index in range(3))
         self.own_ids, self.served_ids = wanted.reshape(own), ctx.temporary([served], "int64")
-        ctx.call(self._ask, ctx.device, wanted, self.served_ids, fetched, writes=[self.served_ids])
+        ctx.call(self._note_asked, ctx.device, self.served_ids, fetched, writes=[self.served_ids])
         table = ctx.input("Table").reshape(self.shard.rows, self.width)
         self.rows, outgoing = (ctx.temporary([count, self.width], table.dtype) for count in (fetched, served))
         pick_rows(self.served_ids, table, outgoing, None, 0)
@@ -111,19 +113,21 @@ class Exchange:
         ctx.call(self._return, ctx.device, sums, incoming, writes=[incoming])
         return [(self.own_ids, sums.reshape(self.own_ids.rows, self.width)), (self.served_ids, incoming)]
 
-    def _count(self, device: Device, ends: Array, sizes: Array) -> None:
-        """Tell each rank how many rows this one wants of it. `sizes` gets those own, fetched and served."""
+    def _ask(self, device: Device, wanted: Array, ends: Array, sizes: Array) -> None:
+        """Tell each rank which rows this one wants of it. `sizes` counts those own, fetched and served."""
         check_one_table(self.ranks, "look up, as all ranks must,", self.name, self.shard.share)
         rank, bounds = self.ranks.rank, [0, *ends.tolist()]
         turns = [(owner - rank) % self.ranks.size for owner in range(self.ranks.size)]
         counts = [bounds[turn + 1] - bounds[turn] if turn else 0 for turn in turns]
         self.fetched_parts = Parts(counts, [bounds[turn] for turn in turns])
         self.served_parts = Parts.in_turn(self.ranks.swap_counts(counts))
-        sizes[...] = device.place(np.array([bounds[1], bounds[-1], sum(self.served_parts.counts)]))
+        self.asked = np.empty(sum(self.served_parts.counts), np.int64)
+        self.ranks.all_to_all(to_host(wanted), self.fetched_parts, self.asked, self.served_parts)
+        sizes[...] = device.place(np.array([bounds[1], bounds[-1], len(self.asked)]))
 
-    def _ask(self, device: Device, wanted: Array, served: Array, count: int) -> None:
-        """Taking `count` has it bound by now, so the fetched rows have memory when the own ones go in."""
-        self._swap("ask for rows", device, wanted[:count], self.fetched_parts, served, self.served_parts)
+    def _note_asked(self, device: Device, served: Array, fetched: int) -> None:
+        """Taking `fetched` has it bound by now, so those rows have memory when the own ones go in."""
+        served[...] = device.place(self.asked)
 
     def _serve(self, device: Device, outgoing: Array, rows: Array) -> None:
         self._swap("serve rows", device, outgoing, self.served_parts, rows, self.fetched_parts)

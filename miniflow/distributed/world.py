@@ -26,7 +26,7 @@ from miniflow.core.errors import MiniflowError
 from miniflow.core.optional import optional
 
 _LAUNCHER_VARIABLES = ("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK", "PALS_RANKID")
-JOIN_SECONDS = 1800.0  # that a rank waits for the others to join the job
+JOIN_SECONDS = 1800.0  # that a rank waits for the others to join the job, or to use a sharded table with it
 _SPIN = 0.005  # seconds that a rank waits for the others before it sleeps, from which a core is slow to wake
 _ENDED, _FAILED = -1, -2  # in a roll call, in place of a purpose
 _ANSWER = struct.Struct("<qqd")  # of one rank in a roll call
@@ -56,11 +56,13 @@ class World:
     rank = local_rank = 0
     size = 1
 
-    def meet(self, purpose: str, number: int = 0) -> list[int]:
+    def meet(self, purpose: str, number: int = 0, patience: float = math.inf) -> list[int]:
         """Wait for all ranks, which must give the same purpose. Returns each one's number."""
-        return self.meet_with(purpose, number, 0.0)[0]
+        return self.meet_with(purpose, number, 0.0, patience)[0]
 
-    def meet_with(self, purpose: str, number: int, value: float) -> tuple[list[int], list[float]]:
+    def meet_with(
+        self, purpose: str, number: int, value: float, patience: float = math.inf
+    ) -> tuple[list[int], list[float]]:
         """The same, with a float from each too, which saves a second exchange."""
         return [number], [value]
 
@@ -104,7 +106,7 @@ class MPIWorld(World):
         _abort_on_errors()
         self._mpi, self._comm = mpi, mpi.COMM_WORLD.Dup()  # apart from the user's own messages
         self.rank, self.size = self._comm.rank, self._comm.size
-        self._unfinished: list[tuple[Any, ...]] = []  # requests that `give_up` left, with their buffers
+        self._unfinished: list[tuple[Any, ...]] = []  # requests in progress, with their buffers
         machine = self._comm.Split_type(mpi.COMM_TYPE_SHARED)
         self.local_rank = machine.rank
         if machine.size > 1:
@@ -119,13 +121,18 @@ class MPIWorld(World):
         mpi.COMM_SELF.Set_attr(key, True)
         atexit.register(lambda: mpi.Is_finalized() or mpi.COMM_SELF.Delete_attr(key))
 
-    def _roll_call(self, purpose: int, number: int = 0, value: float = 0.0) -> list[tuple[Any, ...]]:
-        """The ranks' purposes, numbers and values. Raises the error of one that has given up."""
-        self._post(_ANSWER.pack(purpose, number, value))
-        purposes, *_ = answers = [*zip(*_ANSWER.iter_unpack(self._finish()), strict=True)]
+    def _roll_call(
+        self, purpose: int, number: int = 0, value: float = 0.0, patience: float = math.inf
+    ) -> list[tuple[Any, ...]]:
+        """The ranks' purposes, numbers and values, if they come in time. Raises a failed rank's error."""
+        packed = self._post(_ANSWER.pack(purpose, number, value))
+        if not self._finish(patience):
+            return []
+        purposes, *_ = answers = [*zip(*_ANSWER.iter_unpack(packed), strict=True)]
         if _FAILED in purposes:
-            self._post(bytes(_NEWS_BYTES))
-            news = self._finish()[(rank := purposes.index(_FAILED)) * _NEWS_BYTES :][:_NEWS_BYTES]
+            packed = self._post(bytes(_NEWS_BYTES))
+            self._finish()
+            news = packed[(rank := purposes.index(_FAILED)) * _NEWS_BYTES :][:_NEWS_BYTES]
             kind, _, message = news.rstrip(b"\0").decode(errors="ignore").partition(" ")
             error = _error_kinds(MiniflowError).get(kind, RankError)(
                 f"rank {rank} failed, so all ranks do: {message}"
@@ -134,14 +141,15 @@ class MPIWorld(World):
             raise error
         return answers
 
-    def _post(self, mine: bytes) -> None:
-        """Start to gather as many bytes from every rank."""
+    def _post(self, mine: bytes) -> bytearray:
+        """Start to gather as many bytes from every rank. Returns where they will be."""
         answers = bytearray(self.size * len(mine))
         self._unfinished.append((self._comm.Iallgather(mine, answers), mine, answers))
+        return answers
 
-    def _finish(self, patience: float = math.inf) -> bytearray:
-        """Wait for all that was posted, but only for so many seconds. Returns the last one's answers."""
-        start, answers = time.perf_counter(), self._unfinished[-1][-1]
+    def _finish(self, patience: float = math.inf) -> bool:
+        """Wait for all that was posted, but only for so many seconds. Returns whether it came."""
+        start = time.perf_counter()
         while self._unfinished and (waited := time.perf_counter() - start) < patience:
             if self._unfinished[0][0].Test():
                 del self._unfinished[0]
@@ -149,7 +157,7 @@ class MPIWorld(World):
                 time.sleep(min(waited / 50, 0.005))
             else:
                 os.sched_yield()
-        return answers
+        return not self._unfinished
 
     def give_up(self, error: Exception) -> None:
         if not (isinstance(error, RankError) or hasattr(error, "from_rank")):  # all ranks raise those
@@ -164,8 +172,12 @@ class MPIWorld(World):
                 if set(self._roll_call(_ENDED)[0]) == {_ENDED}:
                     return
 
-    def meet_with(self, purpose: str, number: int, value: float) -> tuple[list[int], list[float]]:
-        purposes, numbers, values = self._roll_call(zlib.crc32(purpose.encode()), number, value)
+    def meet_with(
+        self, purpose: str, number: int, value: float, patience: float = math.inf
+    ) -> tuple[list[int], list[float]]:
+        if not (answers := self._roll_call(zlib.crc32(purpose.encode()), number, value, patience)):
+            raise RankError(f"rank {self.rank} has waited {patience:g} s for the others to {purpose}")
+        purposes, numbers, values = answers
         if _ENDED in purposes:
             raise RankError(
                 f"rank {purposes.index(_ENDED)} has ended, but rank {self.rank} still needs it to {purpose}; "

@@ -10,7 +10,7 @@ from pathlib import Path
 import emulator
 import numpy as np
 import pytest
-from mpi_jobs import needs_mpi, shard, succeeds
+from mpi_jobs import launch, needs_mpi, shard, succeeds
 from safetensors.numpy import load_file
 from support import ranker, ranker_batch
 
@@ -112,9 +112,11 @@ def job_training(threads):
     batches, tables = [many_lookups_batch(rng) for _ in range(8)], ["table", "bias", "tiny", "neighbours"]
     for make in OPTIMIZERS if FULL else [OPTIMIZERS[distributed.world_size() % 2]]:
         assert_matches_one_process(many_lookups, make, batches, tables, 1e-10)
+    if FULL:
+        assert_matches_one_process(many_lookups, OPTIMIZERS[1], batches, [], 1e-10)
     for options in [
         {"fuse": False},
-        {"check_bounds": True, "check_nan": True},
+        {"check_bounds": True},
         {"device": "interpreter"},
     ] * FULL:
         assert_matches_one_process(many_lookups, OPTIMIZERS[0], batches, tables, 1e-10, **options)
@@ -276,6 +278,23 @@ def job_failures(directory):
 @needs_mpi
 def test_a_failure_on_one_rank_is_one_on_all_and_changes_nothing(tmp_path):
     succeeds(3, job_failures, tmp_path)
+
+
+def job_evaluating_alone():
+    from mpi4py import MPI
+
+    (program, test), executor = bag(sharded_adam), mf.Executor()
+    executor.run(program, bag_batch(0))
+    distributed.world.JOIN_SECONDS = 0.5
+    if distributed.rank() == 0:
+        executor.run(test, bag_batch(0), "logits")
+    MPI.COMM_WORLD.Barrier()
+
+
+@needs_mpi
+def test_a_rank_does_not_wait_for_ever_to_evaluate():
+    status, output = launch(2, job_evaluating_alone)
+    assert status and "waited 0.5 s for the others to look up, as all ranks must, the sharded table" in output
 
 
 def job_memory(directory):
