@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from miniflow import jit
 from miniflow.backends.cpu import pool
+from miniflow.core.device import CPU
 from miniflow.core.dims import ONE, Dim, product
 from miniflow.jit import In, Out, Scatter, Shared, SharedOut, lanes, prefetch, row
 from miniflow.jit.language import LOOKAHEAD
@@ -81,7 +82,7 @@ def summed(ctx: jit.Context, gradients: Sequence[Terms], rows: Dim, factor: floa
     Threads need the terms sorted by number. One thread, as where each core runs a rank, is faster without.
     """
     width, dtype = gradients[0].values.width, gradients[0].values.dtype
-    if ctx.device.kind != "cpu" or pool.threads() > 1:
+    if ctx.device is not CPU or pool.threads() > 1:
         copy(0.0, out=(sums := ctx.temporary([rows, width], dtype)))
         for values, numbers, *padding in gradients:
             add_by_id(values, factor, sums, *padding, ids=numbers)
