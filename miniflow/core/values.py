@@ -1,5 +1,6 @@
 """The arrays that a scope takes: assigned values, and parameters' first values."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -59,6 +60,7 @@ def first_share(shard: Shard) -> np.ndarray:
     """A rank's rows of `first_value`. Only an initializer that is the user's function makes all at once."""
     name, shape, init = shard.name, shard.whole.shape, shard.init
     rng, step = np.random.default_rng(shard.whole.seed), block_rows(shape, np.dtype("float64"))
+    blocks: Iterator[np.ndarray]
     if distribution := _distribution(init, shape):
         blocks = (
             distribution((min(step, shape[0] - at), *shape[1:]), rng) for at in range(0, shape[0], step)

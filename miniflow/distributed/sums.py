@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 from miniflow import jit
 from miniflow.backends.cpu import pool
-from miniflow.core.device import CPU
 from miniflow.core.dims import ONE, Dim, product
 from miniflow.jit import In, Out, Scatter, Shared, SharedOut, lanes, prefetch, row
-from miniflow.jit.language import LOOKAHEAD
+from miniflow.jit.language import LOOKAHEAD, InTurn
 from miniflow.jit.standard import add_rows, copy
 from miniflow.ops.concat import total
 
@@ -33,10 +32,8 @@ def add_by_id(values: In, factor: float, sums: Scatter, ids: In, padding_idx: in
 
 
 @jit.per_row
-def add_in_turn(
-    values: In, factor: float, sums: SharedOut, targets: Shared, ids: In, padding_idx: int
-) -> None:
-    """Only for one thread, which takes the rows in order. A row's first term replaces what it held."""
+def add_in_turn(values: In, factor: float, sums: InTurn, targets: Shared, ids: In, padding_idx: int) -> None:
+    """A row's first term replaces what it held, so the sums need no zeroing."""
     prefetch(sums, targets[min(row() + LOOKAHEAD, len(targets) - 1)] >> TERM_BITS)
     target, is_first = sums.row(targets[row()] >> TERM_BITS), targets[row()] & TERM_MASK == 0
     is_padding = ids is not None and ids[0] == padding_idx
@@ -82,7 +79,7 @@ def summed(ctx: jit.Context, gradients: Sequence[Terms], rows: Dim, factor: floa
     Threads need the terms sorted by number. One thread, as where each core runs a rank, is faster without.
     """
     width, dtype = gradients[0].values.width, gradients[0].values.dtype
-    if ctx.device is not CPU or pool.threads() > 1:
+    if not ctx.on_host or pool.threads() > 1:
         copy(0.0, out=(sums := ctx.temporary([rows, width], dtype)))
         for values, numbers, *padding in gradients:
             add_by_id(values, factor, sums, *padding, ids=numbers)

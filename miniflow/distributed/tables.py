@@ -123,7 +123,7 @@ class OnShares:
             else:
                 return
         if found:
-            self.gradients[average], table = found, self.lookups[found[0].forward][0]  # type: ignore[index]
+            self.gradients[average], table = found, self.lookups[found[0].forward][0]
             self.done.update(found, sums)
             self.tables |= {v: table for operation in found + sums for v in flatten(operation.outputs)}
 
@@ -148,7 +148,7 @@ class OnShares:
             elif operation in self.gradients:
                 self._return_gradients(operation)
             elif operation.forward in self.lookups:
-                self._refuse(self.lookups[operation.forward][0], operation, "this gradient")  # type: ignore[index]
+                self._refuse(self.lookups[operation.forward][0], operation, "this gradient")
             elif not divided:
                 self.rewritten.append(operation)
             elif operation.op is c_sync_state:
@@ -223,6 +223,6 @@ class OnShares:
     def _refuse(self, variable: Variable, place: object, what: str = "this op") -> NoReturn:
         raise InvalidError(
             f"{self.tables[variable].name!r} is sharded, so no rank has all the rows that {what} needs. A "
-            "sharded table can be read by lookup_table, gather or table[ids], outside a loop's step, and "
+            "sharded table can be read by lookup_table, gather or table[ids], before any loop, and "
             "trained by data_parallel. For any other use, have all ranks call mf.save, and load that file"
         ).at(place)

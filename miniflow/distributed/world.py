@@ -229,7 +229,7 @@ class MPIWorld(World):
         self._comm.Alltoallv((source, sent_sizes), (target, got_sizes))
 
 
-def _error_kinds(base: type) -> dict[str, Any]:
+def _error_kinds(base: type[Exception]) -> dict[str, Any]:
     """An exception class and all below it, by name."""
     below = (pair for kind in base.__subclasses__() for pair in _error_kinds(kind).items())
     return {base.__name__: base, **dict(below)}

@@ -103,6 +103,10 @@ class SharedOut(View):
     reads, writes = True, True
 
 
+class InTurn(SharedOut):
+    """The same, but items may collide: one thread takes them all, in order. Only the host can do that."""
+
+
 class Sum(View):
     """A whole tensor that all items sum into, in a fixed order."""
 

@@ -321,6 +321,14 @@ def test_no_rank_holds_a_whole_table_yet_it_starts_as_in_one_process(tmp_path):
     succeeds(2, job_memory, tmp_path)
 
 
+def decode(table, state, x):
+    return table[L.argmax(state, 1)] + state + x, state
+
+
+def steps():
+    return mf.data("steps", [-1, 3], lod_level=1)
+
+
 class ColumnwiseSGD(optimizer.Optimizer):
     def update(self, param, grad, rate):
         L.assign(param, param - rate * L.softmax(grad, axis=0))
@@ -334,6 +342,7 @@ class ColumnwiseSGD(optimizer.Optimizer):
         (lambda table, rows: rows + (table * table).sum(), optimizer.SGD),
         (lambda table, rows: rows + table[0], optimizer.SGD),
         (lambda table, rows: rows + L.stop_gradient(mf.gradients(rows, table)[0].sum()), optimizer.SGD),
+        (lambda table, rows: L.scan(partial(decode, table), rows, steps())[0], optimizer.SGD),
         (lambda table, rows: rows, ColumnwiseSGD),
     ],
 )

@@ -15,7 +15,7 @@ from miniflow.compiler.sums import Accumulator, Sums
 from miniflow.core.dims import ONE, Dim, as_dim, product
 from miniflow.jit.builder import Builder, Region
 from miniflow.jit.function import helper
-from miniflow.jit.language import LOOKAHEAD, Scatter, Shared, Sum
+from miniflow.jit.language import LOOKAHEAD, InTurn, Scatter, Shared, Sum
 from miniflow.jit.standard import ROW_BITS, ROW_MASK
 from miniflow.jit.tensor import MAX_LOCAL, WIDE
 from miniflow.jit.tree import CHUNK, CHUNKS, INT, WORKER, ZERO, Buffer, Expr, Routine, apply, cast
@@ -207,6 +207,8 @@ def _shares(group: Group) -> tuple[Dim, Dim]:
     when, runs_if = (len(conditions) == 1 and conditions.pop()) or (ONE, True)
     all_rows = group.loop.running.rows if group.loop and group.loop.running else rows
     work = rows.derive(_work, all_rows, sequences, per_row, when, as_dim(runs_if))
+    if any(operand.role is InTurn for operand in operands):
+        return work, ONE
     if group.has_blocks:
         partials = as_dim(sum(o.tensor.size.size or 0 for o in operands if o.role is Sum))
         return work, rows.derive(

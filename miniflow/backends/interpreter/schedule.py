@@ -11,6 +11,7 @@ from miniflow.compiler.schedule import Item, Schedule
 from miniflow.compiler.sums import Sums
 from miniflow.core.dims import ONE, Dim, OffsetsOf, as_dim, product
 from miniflow.jit.builder import Region
+from miniflow.jit.language import InTurn
 from miniflow.jit.standard import copy
 from miniflow.jit.tensor import Storage
 from miniflow.jit.tree import ZERO, Buffer, Expr, Routine, apply
@@ -76,7 +77,8 @@ class WatchedSchedule(Schedule):
             for parameter, given in zip(launch.body.parameters, launch.arguments, strict=True)
             if parameter and isinstance(given, Operand) and not given.discarded
         }
-        shared = {symbols.whole(o.tensor).buffer for o in launch.operands if o.role.writes}
+        written = (o for o in launch.operands if o.role.writes and o.role is not InTurn)
+        shared = {symbols.whole(o.tensor).buffer for o in written}
         private = {*self.private, *b.locals} - {sum.part.buffer for sum in self.sums.accumulators}
         sizes, where = self.sizes(), launch.body.where
         parameters, lenient = [*symbols.parameters.values()], _is_derived(launch)
