@@ -9,16 +9,20 @@
 template <class T, int TEAM, int SIZE, int DEPTH, bool DEEP> struct Slice {
     static constexpr int PITCH = SIZE + 16 / sizeof(T), COUNT = (SIZE * DEPTH + TEAM - 1) / TEAM;
     T held[COUNT];
+    bool needed;  // whether any of this thread's elements will be multiplied
 
     // The coordinates of element `e`. Sizes are powers of two, so those of `lane + n * TEAM` add up.
     static INLINE int along(unsigned e) { return DEEP ? e / 8 % SIZE : e % SIZE; }
     static INLINE int deep(unsigned e) { return DEEP ? e / (8 * SIZE) * 8 + e % 8 : e / SIZE; }
     static INLINE i64 offset(i64 i, i64 k, i64 stride) { return DEEP ? i * stride + k : k * stride + i; }
 
-    // From (i, k) on, where `size` by `depth` elements are left. Zeros stand in for the others.
+    // From (i, k) on, where `size` by `depth` elements are left. Zeros fill the depth up to a multiple of 4.
     INLINE void fetch(int lane, const T* matrix, i64 stride, i64 i, i64 k, int size, int depth) {
-        const T* own = matrix + offset(i + along(lane), k + deep(lane), stride);
-        size -= along(lane), depth -= deep(lane);
+        const int down = along(lane), in = deep(lane);
+        needed = down < size && in < ((depth + 3) & -4);
+        if (!needed) return;
+        const T* own = matrix + offset(i + down, k + in, stride);
+        size -= down, depth -= in;
 #pragma unroll
         for (int n = 0; n < COUNT; ++n) {
             const int di = along(n * TEAM), dk = deep(n * TEAM);
@@ -27,7 +31,7 @@ template <class T, int TEAM, int SIZE, int DEPTH, bool DEEP> struct Slice {
     }
 
     INLINE void put(int lane, T* staged) {
-        if (lane >= SIZE * DEPTH) return;
+        if (!needed) return;
         T* own = staged + deep(lane) * PITCH + along(lane);
 #pragma unroll
         for (int n = 0; n < COUNT; ++n) own[deep(n * TEAM) * PITCH + along(n * TEAM)] = held[n];

@@ -74,7 +74,7 @@ def _tiling(dot: tree.Dot, team: int, lets: Mapping[Expr, Expr]) -> Tiling:
     columns = max(columns, team // parts // rows)
     each, single = rows * columns * parts // team, most_rows <= rows and most_columns <= columns
     wide = max(min(1 << each.bit_length() // 2, vector, columns), each // rows)
-    depths = (32, 16, 8) if most_depth > 16 else (16, 8)
+    depths = [depth for depth in (32, 16, 8) if depth <= max(_extent(most_depth, 32), 8)]
     choices = (Tiling(rows, columns, depth, each // wide, wide, parts, single, itemsize) for depth in depths)
     return next(tiling for tiling in choices if tiling.stage_bytes <= MAX_STAGE or tiling.depth == 8)
 
