@@ -38,7 +38,7 @@ def matmul(x: Variable, y: Variable, trans_x: bool = False, trans_y: bool = Fals
     return x.like([*broadcast(left[:-2], right[:-2]), *left[-2:-1], *columns])
 
 
-# Not derived: on a GPU, the products are calls of cuBLAS.
+# Not derived: each product chooses its own tiles, and on a GPU a large one is a call of cuBLAS.
 matmul.grad_maker(twin("X", "Y"))
 
 

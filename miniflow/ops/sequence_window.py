@@ -39,5 +39,5 @@ def sequence_conv(
     return x.like([rows, filters])
 
 
-# Not derived: on a GPU, the products are calls of cuBLAS.
+# Not derived: each product chooses its own tiles, and on a GPU a large one is a call of cuBLAS.
 sequence_conv.grad_maker(twin("X", "Filter"))

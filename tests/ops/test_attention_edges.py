@@ -116,6 +116,19 @@ def test_a_window_hides_a_nan_on_both_sides():
         assert np.isnan(result[near]).all()
 
 
+def test_gradients_and_a_hidden_nan_across_a_gpus_tiles_and_blocks(cuda):
+    lengths = [75, 0, 3]
+    q, k, v, d_out = random_inputs(lengths, lengths)
+    arguments = q, k, v, d_out, lengths, lengths, True, 70
+    expected = reference(*arguments)
+    for result, wanted in zip(attention(*arguments, device=cuda), expected, strict=True):
+        assert_allclose(result, wanted, atol=1e-12)
+    v[66] = np.nan
+    out, d_q, *_ = attention(*arguments, device=cuda)
+    assert np.isnan(out[66:75]).all()
+    assert_allclose([out[:66], d_q[:66]], [expected[0][:66], expected[1][:66]], atol=1e-12)
+
+
 def test_dropout_on_the_weights_is_fair_and_the_same_backward(device):
     q_lengths, k_lengths = [3, 100], [5, 20]
     q, k, *_ = random_inputs(q_lengths, k_lengths)
