@@ -55,7 +55,9 @@ def _line(statement: tree.Statement) -> str:
         case tree.If():
             return f"if {shown[0]}:"
         case tree.For(var, _, _, step):
-            return f"for {var.value} in range({shown[0]}, {shown[1]}, {step}):"
+            return (
+                f"for {var.value} in {'parallel ' * statement.parallel}range({shown[0]}, {shown[1]}, {step}):"
+            )
         case tree.Lanes(var, _, _, real, _, serial):
             return f"for {var.value} in {'serial ' * serial}lanes({shown[0]}, {shown[1]}) of {real}:"
         case tree.While():
