@@ -135,8 +135,9 @@ class Recorder:
         for operand in operands:
             self._fit(launch, operand)
             if operand.role is Scatter:
-                order = self._order(ids, rows, operand.tensor.rows)
-                launch = dataclasses.replace(launch, order=order, ids=ids)
+                picks, keys = ids if isinstance(ids, SortedIds) else (ids, None)
+                order = self._order(picks, keys, rows, operand.tensor.rows)
+                launch = dataclasses.replace(launch, order=order, ids=picks)
         self.nodes.append(_by_first_axis(launch))
 
     def _translated(
@@ -162,11 +163,10 @@ class Recorder:
         if first is not second:
             self.nodes.append(Demand([Agreement(first, second, self.operation, lods=False)]))
 
-    def _order(self, ids: Tensor | SortedIds | None, rows: Dim, height: Dim) -> tuple[Tensor, ...]:
-        """Sort the rows by id, so that each id's rows can be summed by one thread, in order."""
+    def _order(self, ids: Tensor | None, order: Tensor | None, rows: Dim, height: Dim) -> tuple[Tensor, ...]:
+        """Sort the rows by id, or take the `order` of sorted keys, so that one thread sums an id's rows."""
         if ids is None:
             raise CompileError("a body with a Scatter parameter must be launched with ids=")
-        ids, order = ids if isinstance(ids, SortedIds) else (ids, None)
         self._equal(ids.size, rows)
         keys, numbers = Tensor.new([rows], "int64"), Tensor.new([rows], "int64") if rows.ragged else None
         standard.make_keys(ids.reshape(rows), height, keys, numbers)

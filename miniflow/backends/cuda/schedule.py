@@ -10,7 +10,7 @@ from miniflow.backends.cuda.sums import PASSES, TeamSums
 from miniflow.backends.cuda.teams import WARP, conditions_of, packs, teams_of
 from miniflow.backends.cuda.usage import Home, homes_of, padded
 from miniflow.compiler.graph import Graph
-from miniflow.compiler.nodes import Group, Launch, Task
+from miniflow.compiler.nodes import Group, Launch, Source, Task
 from miniflow.compiler.schedule import Item, Schedule, count_below
 from miniflow.compiler.scratch import Term, total
 from miniflow.core.dims import ONE, Dim, as_dim, product
@@ -98,9 +98,10 @@ class TeamSchedule(Schedule):
         guarded = replace(first, guards=[(guard, True)])
         writes = [storage for storage in self.task(first, ONE).writes if storage in parameters]
         for step, most in PASSES:
-            own = {stride: as_dim(step), fan: as_dim(most), teams: sums.teams(step, most)}
+            count = sums.teams(step, most)
+            own: dict[Source, Source] = {stride: as_dim(step), fan: as_dim(most), teams: count}
             routine = guarded if step > 1 or sums.conditions else first
-            yield Task(routine, [own.get(source, source) for source in parameters], own[teams], ONE, writes)  # type: ignore[call-overload]
+            yield Task(routine, [own.get(source, source) for source in parameters], count, ONE, writes)
 
     def share(self, count: Expr) -> list[Expr]:
         step = self.symbols.width(self.teams.step)
