@@ -48,7 +48,7 @@ def ptx_of(real):
     keeping_ptx = SimpleNamespace(**vars(real) | {"getCUBIN": lambda p: real.getCUBIN(p) and real.getPTX(p)})
 
     def compile_all(sources):
-        unit = "".join(re.sub(r"\b(body|finish)\(", rf"\1_{i}(", text) for i, text in enumerate(sources))
+        unit = "".join(re.sub(r"\b(body|part\d+)\(", rf"\1_{i}(", text) for i, text in enumerate(sources))
 
         def build(target):
             key = cache.key("ptx", version, target, nvrtc.PRELUDE, unit)
@@ -108,7 +108,7 @@ def test_op_compiles(type, ptx_of, sources):
     for ptx in ptx_of(unit) if unit else ():
         entries = dict(re.findall(r"\.entry (\w+)(.*?)\n}\n\s*(?=\.visible|//|\0|\Z)", ptx, re.DOTALL))
         for i, source in enumerate(unit):
-            code = entries[f"body_{i}"] + entries.get(f"finish_{i}", "")
+            code = entries[f"body_{i}"]
             assert not re.search(r"\b(atom|red)\.\S*f(32|64)", code), source
             assert source not in single or ".f64" not in code, source
 
