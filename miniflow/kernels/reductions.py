@@ -76,7 +76,8 @@ def row_extreme(x: In, out: Out, index: Out, lowest: bool) -> None:
         else:
             best = max(best, x[j])
     for j in lanes(len(x)):
-        first = min(first, j if x[j] == best or isnan(x[j]) else len(x))
+        value = x[j]  # read once, or `or` would need a branch
+        first = min(first, j if value == best or isnan(value) else len(x))
     out[0], index[0] = x[first], first  # not `best`, whose derived gradient would search again
 
 
