@@ -7,6 +7,7 @@ MINIFLOW_TEST_FULL=1 builds them all.
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -121,9 +122,17 @@ def test_ranker_compiles_to_vectors_in_registers(ptx_of, sources):
         assert "__local_depot" not in ptx
 
 
-@pytest.mark.parametrize("model", ["lstm", "ranker", "transformer"] if FULL else ["lstm"])
+STEPS = {
+    "scanned lstm": partial(training_steps.lstm, scanned=True),
+    "lstm": training_steps.lstm,
+    "ranker": training_steps.ranker,
+    "transformer": training_steps.transformer,
+}
+
+
+@pytest.mark.parametrize("model", [*STEPS] if FULL else [*STEPS][:2])
 def test_no_kernel_of_a_training_step_spills(model, real, emulated):
-    program, loss, _ = getattr(training_steps, model)()
+    program, loss, _ = STEPS[model]()
     used = resources(real, sources_of(program, [loss]))
     assert used and not any(kernel.spilled or kernel.stack for kernel in used), used
 
