@@ -92,10 +92,12 @@ def expected(op: Op | str, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
 
 
 def call_reference(function: Reference, op: Op, case: Case) -> dict[str, Any]:
-    """Floats go in as float64, and attributes with their defaults filled in."""
+    """Floats go in as float64, bools as the op promotes them, and attributes with their defaults."""
+    promoted = op.promote and next((t.dtype for t in case.tensors if t.dtype != bool), op.promote)
 
     def value(tensor: LoDTensor) -> Value:
-        array = tensor.data.astype(np.float64 if tensor.dtype.kind == "f" else tensor.dtype).view(Value)
+        dtype = np.dtype(promoted if promoted and tensor.dtype == bool else tensor.dtype)
+        array = tensor.data.astype(np.float64 if dtype.kind == "f" else dtype).view(Value)
         array.lod = tensor.lod
         return array
 

@@ -7,6 +7,7 @@ from support import ragged
 
 import miniflow as mf
 from miniflow import layers as L
+from miniflow.testing.references import expected
 
 ROWS = np.ones((3, 4), "float32")
 
@@ -53,3 +54,12 @@ def test_a_valid_but_changed_program_does_not_load(tmp_path):
         mf.load(path)
     rewrite(path, lambda record, _: record.pop("program_checksum"))
     assert any(step.attrs.get("dropout_prob") == 0.35 for step in mf.load(path)[0].operations)
+
+
+def test_references_promote_bools_and_keep_either_input_s_outer_levels():
+    yes, no, nested = np.array([True]), np.array([False]), ragged([[[1], [2]]], "int64", 2)
+    assert np.asarray(expected("elementwise_sub", no, yes)["Out"]).tolist() == [-1]
+    assert np.asarray(expected("elementwise_add", yes, yes)["Out"]).tolist() == [2]
+    flat = ragged([[1], [1]], "int64")
+    found = mf.evaluate(L.edit_distance, flat, nested)
+    assert found.tolist() == expected("edit_distance", flat, nested)["Out"].tolist() == [[[0], [1]]]

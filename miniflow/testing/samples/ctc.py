@@ -2,6 +2,7 @@ from itertools import groupby
 
 import numpy as np
 
+from miniflow.core.tensor import LoDTensor
 from miniflow.testing import NESTED, Sample, Value, floats, ints, ragged, reference
 
 
@@ -23,7 +24,7 @@ def ctc_loss(logits: Value, labels: Value, blank: int) -> object:
             alpha += row[states] - np.nan_to_num(np.logaddexp.reduce(row), nan=np.nan, posinf=np.nan)
         return [-np.logaddexp.reduce(alpha[-2:])]
 
-    return logits.pool(cost, labels.sequences)
+    return LoDTensor(logits.pool(cost, labels.sequences), labels.lod[:-1])
 
 
 @reference(

@@ -1,5 +1,6 @@
 import numpy as np
 
+from miniflow.core.tensor import LoDTensor
 from miniflow.testing import NESTED, Sample, Value, ints, ragged, reference
 
 
@@ -17,4 +18,4 @@ def edit_distance(a: Value, b: Value) -> object:
                 row.append(min(above[j] + (id != other), above[j + 1] + 1, row[j] + 1))
         return [float(row[-1])]
 
-    return a.pool(distance, b.sequences)
+    return LoDTensor(a.pool(distance, b.sequences), b.lod[:-1])
