@@ -15,7 +15,7 @@ from miniflow.core.shares import Shard, Share
 from miniflow.core.unnamed import given_name
 from miniflow.distributed import world
 from miniflow.distributed.distinct import distinct_by_owner
-from miniflow.distributed.sums import Terms, summed
+from miniflow.distributed.sums import Terms, summed, with_spare_rows
 from miniflow.distributed.world import Parts, RankError, World
 from miniflow.jit import In, Out, Shared, lanes, prefetch, row
 from miniflow.jit.language import LOOKAHEAD
@@ -86,9 +86,12 @@ class Exchange:
         ctx.call(self._ask, ctx.device, wanted, ends, sizes, writes=[sizes])
         own, fetched, served = (Dim.computed(_size_at, sizes, as_dim(index)) for index in range(3))
         self.own_ids, self.served_ids = wanted.reshape(own), ctx.temporary([served], "int64")
-        ctx.call(self._note_asked, ctx.device, self.served_ids, fetched, writes=[self.served_ids])
+        # With as much room as their gradients, the fetched rows leave those memory that is in the cache.
+        self.room = with_spare_rows(fetched, numbers)
+        ctx.call(self._note_asked, ctx.device, self.served_ids, self.room, writes=[self.served_ids])
         table = ctx.input("Table").reshape(self.shard.rows, self.width)
-        self.rows, outgoing = (ctx.temporary([count, self.width], table.dtype) for count in (fetched, served))
+        self.rows = ctx.temporary([self.room, self.width], table.dtype).reshape(fetched, self.width)
+        outgoing = ctx.temporary([served, self.width], table.dtype)
         pick_rows(self.served_ids, table, outgoing, None, 0)
         pick_rows(self.own_ids, table, self.rows.reshape(own, self.width), None, 0)
         ctx.call(self._serve, ctx.device, outgoing, self.rows, writes=[self.rows])
@@ -108,7 +111,8 @@ class Exchange:
             terms.append(
                 Terms(gradient.reshape(lookup.ids.rows, self.width), lookup.numbers, *lookup.padding)
             )
-        sums = summed(ctx, terms, self.rows.rows, 1 / self.ranks.size)
+        ctx.call(lambda: None, writes=[])  # no wave crosses it, so the sums can take the rows' memory
+        sums = summed(ctx, terms, self.rows.rows, self.room, 1 / self.ranks.size)
         incoming = ctx.temporary([self.served_ids.rows, self.width], sums.dtype)
         ctx.call(self._return, ctx.device, sums, incoming, writes=[incoming])
         return [(self.own_ids, sums.reshape(self.own_ids.rows, self.width)), (self.served_ids, incoming)]
@@ -125,8 +129,8 @@ class Exchange:
         self.ranks.all_to_all(to_host(wanted), self.fetched_parts, self.asked, self.served_parts)
         sizes[...] = device.place(np.array([bounds[1], bounds[-1], len(self.asked)]))
 
-    def _note_asked(self, device: Device, served: Array, fetched: int) -> None:
-        """Taking `fetched` has it bound by now, so those rows have memory when the own ones go in."""
+    def _note_asked(self, device: Device, served: Array, room: int) -> None:
+        """Taking `room` has it bound by now, so the fetched rows have memory when the own ones go in."""
         served[...] = device.place(self.asked)
 
     def _serve(self, device: Device, outgoing: Array, rows: Array) -> None:

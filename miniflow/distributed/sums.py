@@ -73,22 +73,31 @@ def _spare_rows(terms: int) -> int:
     return terms // TERM_MASK
 
 
-def summed(ctx: jit.Context, gradients: Sequence[Terms], rows: Dim, factor: float) -> jit.Tensor:
-    """`factor` times the sum of each number's terms, in so many rows.
+def with_spare_rows(rows: Dim, ids: Sequence[jit.Tensor]) -> Dim:
+    """The most rows that sums for these ids may take."""
+    return total([rows, Dim.computed(_spare_rows, total([column.rows for column in ids]))])
+
+
+def _difference(first: int, second: int) -> int:
+    return first - second
+
+
+def summed(ctx: jit.Context, gradients: Sequence[Terms], rows: Dim, room: Dim, factor: float) -> jit.Tensor:
+    """`factor` times the sum of each number's terms, in so many rows. `room` is `with_spare_rows`.
 
     Threads need the terms sorted by number. One thread, as where each core runs a rank, is faster without.
     """
     width, dtype = gradients[0].values.width, gradients[0].values.dtype
+    sums = ctx.temporary([room, width], dtype)
     if not ctx.on_host or pool.threads() > 1:
-        copy(0.0, out=(sums := ctx.temporary([rows, width], dtype)))
+        copy(0.0, out=(sums := sums.reshape(rows, width)))
         for values, numbers, *padding in gradients:
             add_by_id(values, factor, sums, *padding, ids=numbers)
         return sums
-    spare_rows = Dim.computed(_spare_rows, total([terms.numbers.rows for terms in gradients]))
+    spare_rows = Dim.computed(_difference, room, rows)
     cursors, spares, taken = (ctx.temporary([size], "int64") for size in (rows, spare_rows, 1))
     unused_row(out=cursors)
     all_targets = [ctx.temporary([terms.numbers.rows], "int64") for terms in gradients]
-    sums = ctx.temporary([total([rows, spare_rows]), width], dtype)
     copy(0, out=spares)
     copy(0, out=taken)
     for (_, numbers, *_), targets in zip(gradients, all_targets, strict=True):

@@ -178,6 +178,8 @@ class Executor:
         plan.exclusive = plan.commits or self.device is not CPU or bool(profiler.active)
         if on_shares and on_shares.is_collective:
             plan.exclusive, plan.give_up = True, on_shares.ranks.give_up
+            for arena in workspace.arenas.values():
+                arena.travels = self.device is CPU
         if program.for_test or not program.sharded:  # it takes each table as the scope has it
             plan.divisions = self.scope.divisions
         # Twins can share a graph that is all native. A Python call has state, such as its kernel's context.

@@ -25,6 +25,7 @@ from miniflow.runtime.sizes import Action, native_check
 SLACK = 2**20  # bytes not worth giving back
 SHRINK = 8  # memory goes back once it is this many times too large
 ALIGNMENT = 256
+HUGE_PAGE = 2**21
 
 
 def fixed_bytes(storage: Storage) -> int:
@@ -65,6 +66,7 @@ class Arena:
 
     def __init__(self, device: Device) -> None:
         self.device, self.block = device, None
+        self.travels = False  # MPI pins each page that it copies between ranks, so few large pages are faster
         self.layouts: weakref.WeakSet[Layout] = weakref.WeakSet()
 
     def house(self, layout: Layout) -> None:
@@ -76,7 +78,11 @@ class Arena:
         self.block = None
         for other in self.layouts:
             other.evict()
-        self.block = self.device.allocate(size)
+        if self.travels and size > HUGE_PAGE // 8:  # NumPy asks for huge pages from 4 MiB on
+            block = self.device.allocate(size + 2 * HUGE_PAGE)
+            self.block = block[-self.device.address(block) % HUGE_PAGE :][:size]
+        else:
+            self.block = self.device.allocate(size)
         layout.move_to(self.block)
 
 
