@@ -13,7 +13,16 @@ import numpy as np
 from miniflow.backends.cuda.product import stage_bytes, tilings
 from miniflow.backends.cuda.schedule import TeamRoutine
 from miniflow.backends.cuda.teams import WARP, teams_in_block
-from miniflow.backends.cuda.usage import Access, accesses, assigned, can_fail, origins, padded, subteam
+from miniflow.backends.cuda.usage import (
+    Access,
+    accesses,
+    assigned,
+    can_fail,
+    origins,
+    padded,
+    subteam,
+    writes_of,
+)
 from miniflow.backends.cuda.values import REDUCERS, TYPES, text
 from miniflow.backends.cuda.writer import Declarations, Writer, declarations
 from miniflow.jit import printer, tree
@@ -71,6 +80,7 @@ class Emitter(Writer):
         super().__init__()
         self.routine, self.team = routine, routine.team.constant
         self.tilings = tilings(routine.block, self.team)
+        self.writes = writes_of(routine.block)
         self.shared = 0  # bytes so far
         self.unordered: Touches = set()  # since the team's last barrier
         self.loop: tree.Lanes | None = None  # the one being emitted
@@ -203,7 +213,7 @@ class Emitter(Writer):
         if self.loop or (self.team or 0) <= WARP:
             return None
         in_registers = any(self.in_registers(buffer) for buffer, _ in tree.accesses(loop.body))
-        return None if in_registers else subteam(loop, self.routine.block)
+        return None if in_registers else subteam(loop, self.writes)
 
     def parallel_loop(self, loop: tree.For, threads: int) -> None:
         """The team splits into teams of so many threads, which share out the iterations."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Literal
 
@@ -39,15 +40,20 @@ def can_fail(block: tree.Block) -> bool:
     return any(isinstance(statement, tree.Require) for statement in walk(block))
 
 
-def subteam(loop: tree.For, routine: tree.Block) -> int | None:
-    """How many threads take each iteration of a parallel loop. None if it needs the whole team."""
+def writes_of(block: tree.Block) -> Counter[Expr]:
+    """How many statements give each variable a value."""
+    return Counter(statement.var for statement in walk(block) if hasattr(statement, "var"))
+
+
+def subteam(loop: tree.For, writes: Counter[Expr]) -> int | None:
+    """How many threads take each iteration of a parallel loop. None if it needs the whole team.
+
+    `writes` is of the whole routine. A variable that is also set outside the loop joins its iterations.
+    """
     inside = [*walk(loop.body)]
-    if not loop.parallel or any(isinstance(statement, tree.Dot | tree.Require) for statement in inside):
+    if any(isinstance(statement, tree.Dot | tree.Require) for statement in inside):
         return None
-    own, ids = assigned(loop.body), set(map(id, inside))
-    reduced = [s.var.value for s in inside if isinstance(s, tree.Reduce)]
-    outer = {s.var.value for s in walk(routine) if isinstance(s, tree.Assign) and id(s) not in ids}
-    if not outer.isdisjoint([*own, *reduced]):  # a variable passes from one iteration to the next
+    if any(count < writes[var] for var, count in writes_of(loop.body).items()):
         return None
     counts = [(s.stop - s.start).constant or WARP for s in inside if isinstance(s, tree.Lanes)]
     return min(1 << (max(counts, default=1) - 1).bit_length(), WARP)
