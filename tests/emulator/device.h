@@ -10,6 +10,7 @@ Coordinates emulated_thread(), emulated_block(), emulated_block_size();
 unsigned long long emulated_shuffle(unsigned mask, unsigned long long bits, int lane, bool by_xor, int width);
 unsigned long long atomicCAS(unsigned long long* at, unsigned long long expected, unsigned long long value);
 void __syncthreads(), __syncwarp(unsigned mask);
+int __syncthreads_or(int truth);
 
 #define MATH(name) double name(double) noexcept; float name##f(float) noexcept;
 MATH(sqrt) MATH(exp) MATH(expm1) MATH(log) MATH(log1p) MATH(tanh) MATH(erf) MATH(sin) MATH(cos) MATH(floor) MATH(fabs)

@@ -98,14 +98,16 @@ bool release(unsigned thread, unsigned count) {
         if (takes_part(other) && (other >= count || threads[other].state != state || threads[other].mask != mask)) return false;
     }
     unsigned barriers = 0;  // warps may have passed different numbers of their own
+    uint64_t votes = 0;
     for (unsigned other = first; other < end; ++other) {
+        if (takes_part(other)) votes |= threads[other].bits;
         if (takes_part(other) && threads[other].barriers > barriers) barriers = threads[other].barriers;
     }
     for (unsigned other = first; other < end; ++other) {
         if (!takes_part(other)) continue;
         threads[other].state = READY;
         if (state == AT_SHUFFLE) threads[other].received = threads[threads[other].source].bits;
-        else threads[other].barriers = barriers + 1;
+        else threads[other].barriers = barriers + 1, threads[other].received = votes;
     }
     if (all) at_block_barrier = barriers + 1;
     return true;
@@ -179,10 +181,13 @@ Coordinates emulated_thread() { return {current % block_size.x, current / block_
 Coordinates emulated_block() { return {block, 0}; }
 Coordinates emulated_block_size() { return block_size; }
 
-void __syncthreads() {
-    threads[current].mask = 0;
+int __syncthreads_or(int truth) {
+    threads[current].mask = 0, threads[current].bits = truth != 0;
     yield(AT_BLOCK_BARRIER);
+    return threads[current].received;
 }
+
+void __syncthreads() { __syncthreads_or(0); }
 
 void __syncwarp(unsigned mask) {
     if (!(mask >> (current & 31) & 1)) stop("a thread is missing from its own mask");

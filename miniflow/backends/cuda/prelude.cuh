@@ -79,7 +79,9 @@ template <class T, T (*op)(T, T)> INLINE T combined(int team, T value) {
     return value;
 }
 
-INLINE bool anyone(int team, bool truth) { return combined<int, most<int>>(team, truth); }
+INLINE bool anyone(int team, bool truth) {
+    return team > 32 ? __syncthreads_or(truth) : combined<int, most<int>>(team, truth);
+}
 
 // The first failure of a run stays in the status, and later kernels then do nothing.
 INLINE void fail(i64* status, i64 code, i64 first, i64 second) {
