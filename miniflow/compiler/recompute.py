@@ -18,6 +18,13 @@ def recompute(graph: Graph) -> Graph:
     return graph.with_nodes(recomputer.rewritten(n) if isinstance(n, Group) else n for n in graph.nodes)
 
 
+def _is_shallow(launch: Launch) -> bool:
+    """Whether it is a product that costs less than storing its result and loading it again."""
+    if launch.kind != "block" or not (launch.cost and launch.cost.size):
+        return False
+    return launch.cost.size <= 3 * sum(o.tensor.width.size or 0 for o in launch.operands if o.role is Out)
+
+
 class Recomputer:
     def __init__(self, graph: Graph) -> None:
         self.sizes = graph.sizes
@@ -91,6 +98,8 @@ class Recomputer:
             and same_domain(group, launch, self.sizes)
         ):
             return None
+        if launch.kind == "block" and not group.has_blocks:
+            return None
         if group.items == "ids" and launch.needs_lod:
             keys = group.launches[-1].order[0]
             if not self.sizes.lods.same(keys.rows, launch.rows):
@@ -101,9 +110,9 @@ class Recomputer:
 
     def is_repeatable(self, launch: Launch) -> bool:
         """Whether a launch is cheap, and makes rows that stand in for those of all its outputs."""
-        if launch.kind != "row" or launch.when:
+        if launch.when or not (launch.body.effects.cheap if launch.kind == "row" else _is_shallow(launch)):
             return False
-        return launch.body.effects.cheap and all(
+        return all(
             o.role is Out and len(self.writers[o.storage]) == 1 and o.storage not in self.read_across
             for o in launch.operands
             if o.role.writes

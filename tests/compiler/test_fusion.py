@@ -131,6 +131,22 @@ def test_recomputing_one_output_leaves_the_other_whole(device):
         assert_allclose(mf.evaluate(op, x, device=device), x + 1 + 2 * x[::-1])
 
 
+@pytest.mark.parametrize(("inputs", "products"), [(6, 2), (60, 1)])
+def test_only_a_shallow_product_is_made_again_for_its_gradient(inputs, products):
+    with mf.Program(seed=0) as program:
+        x = mf.data("x", [-1, inputs], "float64", 1)
+        pooled = L.sequence_pool(L.fc(L.fc(x, 32, "relu", name="first"), 20, "relu"), "sum")
+        loss = L.mean(L.tanh(L.fc(pooled, 3)))
+        gradients = mf.gradients(loss, program.parameters)
+    fused, unfused = mf.Executor(), mf.Executor(fuse=False)
+    assert fused.explain(program, gradients, "mark_private").count("Shared first.w") == products
+    feed = {
+        "x": mf.LoDTensor.from_lengths(np.random.default_rng(0).normal(size=(500, inputs)), [[9, 0, 491]])
+    }
+    for ours, theirs in zip(*(e.run(program, feed, gradients) for e in (fused, unfused)), strict=True):
+        assert_allclose(ours.data, theirs.data, atol=1e-12)
+
+
 @jit.per_sequence
 def repeat_through(x: In, scratch: Out, out: Out):
     for t in range(len(scratch)):
