@@ -139,7 +139,7 @@ def test_only_a_shallow_product_is_made_again_for_its_gradient(inputs, products)
         loss = L.mean(L.tanh(L.fc(pooled, 3)))
         gradients = mf.gradients(loss, program.parameters)
     fused, unfused = mf.Executor(), mf.Executor(fuse=False)
-    assert fused.explain(program, gradients, "mark_private").count("Shared first.w") == products
+    assert fused.explain(program, gradients, "mark_private").count("multiply_rows(In x[") == products
     feed = {
         "x": mf.LoDTensor.from_lengths(np.random.default_rng(0).normal(size=(500, inputs)), [[9, 0, 491]])
     }
