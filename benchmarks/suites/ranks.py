@@ -31,7 +31,7 @@ from benchmarks.measures import MEMORY, TIME, Measure, Step, high_water_mark
 from benchmarks.suites import ranker
 
 ALONE, UNSHARDED = Side("one process", "miniflow", rival=True), Side("not sharded", "miniflow")
-CYCLE, ROWS_TIMED, LARGE_TABLE = 4, 100_000, [2**20, 128]
+CYCLE, ROWS_TIMED, LARGE_TABLE = 4, 400_000, [2**20, 128]
 
 
 class Job:
