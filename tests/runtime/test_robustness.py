@@ -112,6 +112,7 @@ def test_interrupt_leaves_whole_steps(watching):
         mf.optimizer.SGD(1).minimize(L.mean(mf.data("x", [-1, 1000]) * (first + second)))
     executor, rng = mf.Executor(), np.random.default_rng(0)
     executor.run(program, {"x": np.ones((1, 1000))})
+    gc.collect()  # an interrupt inside the finalizer of an older executor would be lost
     for _ in range(30):
         with pytest.raises(KeyboardInterrupt), watching():
             threading.Timer(rng.uniform(0, 0.003), _thread.interrupt_main).start()
