@@ -20,7 +20,8 @@ OPS = sorted(type for type, op in mf.registry.ops.items() if op.built_in)
 ONLY_FINITE = {"adam", "crf_decoding", "layer_norm", "linear_chain_crf"}
 STEP = 1e-6
 ANSWERS = 2 * FUZZ  # that each op must give
-ATTEMPTS = 4 * ANSWERS + 12  # a quarter of the calls, with room for a run of bad luck
+# An op must answer one call in four. These tie their inputs so closely that most changes break a rule.
+ONE_IN_TEN = {"scan", "sequence_attention", "sequence_slice"}
 
 
 def mutated(op, random):
@@ -125,7 +126,8 @@ def check_slope(op, case, label, gradient, targets, weights, random):
 @pytest.mark.generated
 def test_a_share_of_calls_is_answered_rightly_and_the_rest_refused(type):
     op, answers = mf.registry.op(type), 0
-    for seed in range(ATTEMPTS):
+    attempts = ANSWERS * (10 if type in ONE_IN_TEN else 4) + 12  # with room for a run of bad luck
+    for seed in range(attempts):
         case = mutated(op, random := np.random.default_rng([seed, *type.encode()]))
         try:
             tally(outcome := check_call(op, case, random))
@@ -134,4 +136,4 @@ def test_a_share_of_calls_is_answered_rightly_and_the_rest_refused(type):
             raise
         if (answers := answers + (outcome != "refused")) == ANSWERS:
             return
-    pytest.fail(f"only {answers} of {ATTEMPTS} calls were answered")
+    pytest.fail(f"only {answers} of {attempts} calls were answered")

@@ -17,10 +17,10 @@ STEADY = Subprogram(inputs=("state", "ids"), statements=(_CAST,), results=("stat
     Sample([ragged(floats(7, 3))], DELAY, [floats(3, 3)], init_depths=[0]),
     Sample([ragged(floats(7, 3), NESTED)], DELAY, [floats(3, 3)], init_depths=[0], reverse=True),
 )
-def scan(x: list[Value], init: list[Value], outer: None, seed: None, reverse: bool) -> object:
+def scan(x: list[Value], init: list[Value], outer: None, seed: None, reverse: bool, backward: bool) -> object:
     states, out = init[0].data.copy(), np.empty_like(x[0].data)
     for sequence, (start, stop) in enumerate(pairwise(x[0].lod[-1])):
-        for t in range(start, stop)[:: -1 if reverse else 1]:
+        for t in range(start, stop)[:: -1 if reverse != backward else 1]:
             out[t], states[sequence] = states[sequence], x[0].data[t]
     return {"Final0": init[0].like(states), "Out0": x[0].like(out)}
 
