@@ -1,5 +1,7 @@
 """CUDA kernels against the CPU's, at the sizes where teams, vectors, spills and pieces come into play."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy import inf, nan
@@ -126,6 +128,17 @@ def test_lanes_exchange_values_through_locals(width, cuda):
     x = normal(11, width)
     with throwaway_op(reverse_through_locals) as op:
         assert_array_equal(mf.evaluate(op, x, device=cuda), x[:, ::-1] + np.eye(1, width, dtype="float32"))
+
+
+def test_locals_in_global_memory_are_not_declared_read_only(cuda):
+    """A compiler may move the accesses to a `__restrict__` buffer across barriers."""
+    with throwaway_op(reverse_through_locals) as op:
+        with mf.Program() as program:
+            out = op(mf.data("x", [-1, 1024]))
+        code = mf.Executor(cuda).explain(program, [out], "code")
+    homes = re.findall(r"(\w+) \+ chunk \* 4096;", code)
+    assert homes
+    assert set(homes).isdisjoint(re.findall(r"__restrict__ (\w+)", code))
 
 
 @jit.per_row

@@ -101,6 +101,7 @@ class Emitter(Writer):
         self.declare({s.var: 0 for s in walk(block) if isinstance(s, tree.Reduce)}, "_part")
         self.block(block)
         written = {buffer for buffer, writes in tree.accesses(block) if writes}
+        written |= {home for home in routine.homes.values() if isinstance(home, Buffer)}
         return Code(
             declarations(routine.parameters, written), str(self), team, self.shared, bool(self.tilings)
         )
@@ -121,7 +122,7 @@ class Emitter(Writer):
     def declare_local(self, local: Buffer) -> None:
         type, name, home = TYPES[local.dtype], local.name, self.routine.homes[local]
         if isinstance(home, Buffer):
-            self.line(f"{type}* {name} = ({type}*){home.name} + chunk * {padded(local)};")
+            self.line(f"{type}* {name} = {home.name} + chunk * {padded(local)};")
         elif home == "shared":
             size = teams_in_block(self.team) * padded(local) * np.dtype(local.dtype).itemsize
             self.line(f"{type}* {name} = ({type}*){self.take_shared(size)} + place * {padded(local)};")
