@@ -1,8 +1,8 @@
 """The order of a GPU's launches. Each takes all the tasks that are ready and that suit one kernel.
 
-The order is that of list scheduling: the task with the most launches still behind it goes first. A guarded
-task seldom has work, and so is not counted. It shares a launch if it can wait for one, and otherwise gets one
-that most runs skip.
+The order is that of list scheduling: the task that the longest chain of launches must wait for goes first.
+A guarded task seldom has work, and so is not counted. It shares a launch if it can wait for one, and
+otherwise gets one that most runs skip.
 """
 
 from collections import defaultdict
