@@ -70,6 +70,8 @@ def test_a_tensor_has_the_lod_it_was_given(data, lengths, as_offsets):
 )
 def test_sequences_come_back_as_they_went_in(sequences, lod_level, dtype):
     def plain(value):
+        if isinstance(value, str | bytes):  # only an empty one gets through, as an empty sequence
+            return list(value)
         is_number = isinstance(value, int | float) or getattr(value, "shape", None) == ()
         return repr(float(np.float32(value)) + 0) if is_number else [*map(plain, value)]
 
@@ -100,7 +102,7 @@ def saved(tmp_path_factory):
 
 def meaning(path):
     program, scope = mf.load(path)
-    return describe(program, program.parameters), contents(scope)
+    return describe(program, program.parameters, []), contents(scope)
 
 
 @examples(20)
