@@ -380,3 +380,8 @@ def test_on_the_cpu(seed, tmp_path):
 def test_on_cuda(seed, tmp_path, cuda):
     refusals = check_bodies(10**6 + seed, tmp_path, cuda)
     assert len(refusals) < len(KINDS) / 2, refusals
+
+
+def test_a_shift_of_one_lane_that_made_llvm_abort(tmp_path):
+    """It takes more of this seed's surroundings than a short body has."""
+    assert len(check_bodies(106, tmp_path, "cpu")) < len(KINDS) / 2

@@ -131,6 +131,8 @@ class Values:
         if op == "neg":
             return b.sub(self.constant(x.type, 0), x)
         if op in ("shl", "shr"):
+            if getattr(x.type, "count", 0) == 1:  # LLVM aborts on some shifts of a one-lane vector on x86
+                return self.vector(self.apply(op, dtype, *(b.extract_element(arg, I32(0)) for arg in args)))
             args = x, b.and_(args[1], self.constant(x.type, 63))
         if op in ("div", "rem"):  # these two cases would trap
             zero, minus_one, lowest = (self.constant(x.type, n) for n in (0, -1, -(2**63)))
