@@ -283,3 +283,7 @@ def test_refusals_give_the_line(body, line, message):
     place = f"test_control_flow.py:{body.__code__.co_firstlineno + line}, in {body.__name__}"
     with pytest.raises(mf.MiniflowError, match=f"{place}: .*{message}"):
         run(jit.per_row(body), np.zeros((2, 2, 3)), check_bounds=True)
+
+
+def test_a_masked_load_stays_before_a_store_to_its_memory(tmp_path):
+    test_generated_gradients(105, tmp_path)

@@ -73,6 +73,8 @@ class Memory(Values):
             type, mask = ir.VectorType(stored(buffer.dtype), self.lanes), self.mask or self.vector(I1(1))
             action = "load" if index.op == "ramp" else "gather"
             value = self.masked(action, type, address, type, address, I32(size), mask, type(None))
+            # Or LLVM merges the load into a later `select` on its mask, even past a store to its memory.
+            b._insert(value := ir.Instruction(b.block, type, "freeze", [value]))
         if buffer.dtype == BOOL:
             return b.icmp_unsigned("!=", value, value.type(None))
         return b.sext(value, like(value.type, I64)) if buffer.dtype == "int32" else value
