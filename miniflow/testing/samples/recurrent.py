@@ -18,11 +18,17 @@ def _steps(input: Value, is_reverse: bool) -> list[range]:
     return [range(a, b)[:: -1 if is_reverse else 1] for a, b in pairwise(input.lod[-1])]
 
 
+def _damped(*shape: int) -> np.ndarray:
+    """Weights under which an unbounded state does not explode along a long sequence."""
+    return floats(*shape, low=-0.125, high=0.125)
+
+
 @reference(
     "gru",
     Sample(ragged(floats(7, 6)), floats(2, 6)),
     Sample(
-        ragged(floats(7, 6), NESTED), floats(2, 6), floats(1, 6), floats(3, 2), "relu", "tanh", True, True
+        ragged(floats(7, 6), NESTED),
+        *(_damped(2, 6), floats(1, 6), floats(3, 2), "relu", "tanh", True, True),
     ),
 )
 def gru(
@@ -52,7 +58,7 @@ def gru(
     Sample(ragged(floats(7, 8)), floats(2, 8)),
     Sample(
         ragged(floats(7, 8), NESTED),
-        *(floats(2, 8), floats(8), floats(3, 2), floats(3, 2)),
+        *(_damped(2, 8), floats(8), floats(3, 2), floats(3, 2)),
         is_reverse=True,
         cell_activation="identity",
         candidate_activation="relu",
