@@ -70,7 +70,7 @@ def table(cases: list[Case], runs: Sequence[list[Record]]) -> str:
         row.append(span(run[case.name] for run in to_goal if case.name in run))
         if has_peak:  # the highest that any run measured, since noise can only lower it
             peak = max(record.get("peak", 0) for record in everything)
-            ours = filter(None, (best_of(run, case, [MINIFLOW]) for run in runs))
+            ours = filter(None, (best_of(run, case, [MINIFLOW]) for run in runs if case.flops))
             row.append(span((100 * record["flops"] / record["value"] / peak for record in ours), "%"))
         rows.append(row)
     summaries = [*_summary(f"the {goal.lower()}", to_goal, worst=min)]
