@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from miniflow.backends import cache
@@ -96,28 +96,39 @@ def _linked(image: bytes, needs: dict[str, Code]) -> Code:
     return Code(library, needs.values())
 
 
-def _load_all(wanted: dict[str, tuple[Callable[[], Routine], dict[str, Code]]]) -> dict[str, Code]:
+class _Wanted(NamedTuple):
+    build: Callable[[], Routine]
+    calls: dict[str, str]  # the keys of other wanted routines, which call none, by their symbols
+
+
+def _load_all(wanted: dict[str, _Wanted]) -> dict[str, Code]:
     with cache.compiling:
         _linker()
         found = {key: code for key in wanted if (code := _loaded.get(key))}
+
+        def link(key: str, image: bytes) -> Code:
+            found[key] = _linked(image, {name: found[other] for name, other in wanted[key].calls.items()})
+            return found[key]
+
         if missing := [key for key in wanted if key not in found]:
             # LLVM compiles one module at a time, but meanwhile Python can write the next.
-            images = cache.in_background([functools.partial(_image, k, wanted[k][0]) for k in missing], 2)
-            links = [
-                functools.partial(_linked, i, wanted[k][1]) for k, i in zip(missing, images, strict=True)
-            ]
-            codes = cache.in_background(links, 1)
-            found.update(zip(missing, codes, strict=True))
+            images = cache.in_background([functools.partial(_image, k, wanted[k].build) for k in missing], 2)
+            pairs = sorted(zip(missing, images, strict=True), key=lambda pair: bool(wanted[pair[0]].calls))
+            _recent.extend(cache.in_background([functools.partial(link, *pair) for pair in pairs], 1))
             _loaded.update(found)
-            _recent.extend(codes)
         return found
+
+
+def _own(build: Callable[..., Routine], *arguments: object) -> tuple[str, _Wanted]:
+    """One of the back end's own routines has a key without being built."""
+    key = cache.key(_toolchain(), build.__name__, *(getattr(a, "__name__", str(a)) for a in arguments))
+    return key, _Wanted(functools.partial(build, *arguments), {})
 
 
 @functools.cache
 def load_own(build: Callable[..., Routine], *arguments: object) -> Code:
-    """One of the back end's own routines, which is built only if the cache lacks it."""
-    key = cache.key(_toolchain(), build.__name__, *(getattr(a, "__name__", str(a)) for a in arguments))
-    return _load_all({key: (functools.partial(build, *arguments), {})})[key]
+    key, wanted = _own(build, *arguments)
+    return _load_all({key: wanted})[key]
 
 
 def load(routines: Iterable[Routine]) -> dict[Routine, Code]:
@@ -127,7 +138,9 @@ def load(routines: Iterable[Routine]) -> dict[Routine, Code]:
     for routine in sorted(texts, key=lambda routine: -len(texts[routine])):
         keys[routine] = key = cache.key(_toolchain(), texts[routine])
         dtypes = {s.out.buffer.dtype for s in tree.walk(routine.block) if isinstance(s, tree.Dot)}
-        needs = {f"dot_{dtype}": load_own(product.routine, dtype, target().tile_bytes) for dtype in dtypes}
-        wanted[key] = (lambda routine=routine: routine), needs
-    codes = _load_all(wanted)  # type: ignore[arg-type]
+        dots = {f"dot_{dtype}": _own(product.routine, dtype, target().tile_bytes) for dtype in dtypes}
+        calls = {symbol: dot_key for symbol, (dot_key, _) in dots.items()}
+        wanted[key] = _Wanted(lambda routine=routine: routine, calls)  # type: ignore[misc]
+        wanted.update(dots.values())
+    codes = _load_all(wanted)
     return {routine: codes[key] for routine, key in keys.items()}
