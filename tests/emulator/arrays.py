@@ -8,23 +8,14 @@ import numpy as np
 from emulator.driver import call, checked, counts, get_current_stream
 
 # Of NumPy's attributes and methods, those that CuPy's arrays have too. The first launch nothing.
-VIEWING = ("T", "dtype", "flags", "itemsize", "nbytes", "ndim", "shape", "size", "strides")
-VIEWING += ("ravel", "reshape", "squeeze", "swapaxes", "transpose", "view")
-COMPUTING = ("all", "any", "argmax", "argmin", "argsort", "astype", "clip", "copy", "cumsum", "dot", "fill")
-COMPUTING += (
-    "flatten",
-    "max",
-    "mean",
-    "min",
-    "nonzero",
-    "prod",
-    "repeat",
-    "sort",
-    "std",
-    "sum",
-    "take",
-    "var",
-)
+VIEWING = (
+    "T", "dtype", "flags", "itemsize", "nbytes", "ndim", "shape", "size", "strides", "ravel", "reshape",
+    "squeeze", "swapaxes", "transpose", "view",
+)  # fmt: skip
+COMPUTING = (
+    "all", "any", "argmax", "argmin", "argsort", "astype", "clip", "copy", "cumsum", "dot", "fill",
+    "flatten", "max", "mean", "min", "nonzero", "prod", "repeat", "sort", "std", "sum", "take", "var",
+)  # fmt: skip
 WAITING = ("argsort", "flatnonzero", "nonzero", "sort", "unique")  # for a size, or inside Thrust
 
 _freed = deque()  # memory that queued work may still use, oldest first
@@ -164,21 +155,8 @@ class ndarray:
 
 
 def _add_operators():
-    binary = [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "matmul",
-        "and",
-        "or",
-        "xor",
-        "lshift",
-        "rshift",
-    ]
+    binary = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"]
+    binary += ["and", "or", "xor", "lshift", "rshift"]
     others = ["lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "invert", "getitem", "setitem"]
     for name in [prefix + name for name in binary for prefix in ("", "r", "i")] + others:
         setattr(ndarray, f"__{name}__", on_device(getattr(np.ndarray, f"__{name}__")))

@@ -13,57 +13,12 @@ __all__ = ["array", "asarray", "cuda", "empty", "ndarray"]
 # NumPy's names that CuPy has too.
 TYPES = ("bool_", "dtype", "float32", "float64", "inf", "int32", "int64", "nan", "newaxis", "pi", "uint8")
 ROUTINES = (
-    "abs",
-    "add",
-    "arange",
-    "argmax",
-    "argsort",
-    "clip",
-    "concatenate",
-    "copyto",
-    "cos",
-    "cumsum",
-    "diff",
-)
-ROUTINES += (
-    "divide",
-    "dot",
-    "exp",
-    "flatnonzero",
-    "full",
-    "full_like",
-    "isfinite",
-    "isnan",
-    "log",
-    "log1p",
-    "max",
-)
-ROUTINES += (
-    "maximum",
-    "mean",
-    "median",
-    "min",
-    "minimum",
-    "multiply",
-    "nonzero",
-    "ones",
-    "ones_like",
-    "repeat",
-)
-ROUTINES += (
-    "searchsorted",
-    "sign",
-    "sin",
-    "sort",
-    "sqrt",
-    "square",
-    "stack",
-    "subtract",
-    "sum",
-    "take",
-    "tanh",
-)
-ROUTINES += ("unique", "where", "zeros", "zeros_like")
+    "abs", "add", "arange", "argmax", "argsort", "clip", "concatenate", "copyto", "cos", "cumsum", "diff",
+    "divide", "dot", "exp", "flatnonzero", "full", "full_like", "isfinite", "isnan", "log", "log1p", "max",
+    "maximum", "mean", "median", "min", "minimum", "multiply", "nonzero", "ones", "ones_like", "repeat",
+    "searchsorted", "sign", "sin", "sort", "sqrt", "square", "stack", "subtract", "sum", "take", "tanh",
+    "unique", "where", "zeros", "zeros_like",
+)  # fmt: skip
 
 
 def __getattr__(name):

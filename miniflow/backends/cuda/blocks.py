@@ -1,4 +1,4 @@
-"""What stays in one kernel with products on blocks of rows."""
+"""Cuts a group that multiplies blocks of rows into the parts that each suit one kernel."""
 
 from miniflow.compiler.nodes import Group, Launch
 from miniflow.jit.language import Siblings, Sum
@@ -23,6 +23,7 @@ def around_products(group: Group) -> list[Group]:
 
 
 def _can_wait(launch: Launch, later: list[Launch]) -> bool:
+    """Whether it only sums across rows, and can run after the later launches."""
     only_sums = launch.writes and all(o.role is Sum for o in launch.operands if o.role.writes)
     overwritten = {storage for other in later for storage in other.writes}
     return launch.kind != "block" and bool(only_sums) and overwritten.isdisjoint(launch.reads + launch.writes)

@@ -76,7 +76,7 @@ class Queue:
         return self.frame + 8 * slot
 
     def handler(self, handle: Callable[[int, int], object]) -> int:
-        """The code under which a tape can stop for this function."""
+        """The failure code by which a tape stops to have this function called."""
         self.handlers.append(handle)
         return len(self.handlers) - 1
 
@@ -135,7 +135,7 @@ def _raise_fault(device: str, code: int, _: int) -> None:
 
 
 class Launch(Record):
-    """A task's kernel. One that many runs never need is compiled when a run does."""
+    """The launch of a task's kernel. A kernel that few runs need is compiled by the first that does."""
 
     def __init__(self, queue: Queue, task: Task, source: str) -> None:
         routine, (chunks, _, *given) = task.routine, map(queue.word, queue.slots(task))
@@ -143,7 +143,7 @@ class Launch(Record):
         words = dict(zip(routine.parameters, given, strict=True))
         self.source = source
         self.module: nvrtc.Module | None = None
-        # Ctrl-C could leave a commit half launched, if it stopped for Python.
+        # The commit is never lazy: if it stopped for Python, Ctrl-C could leave it half launched.
         queue.in_commit |= in_commit(task)
         self.is_lazy = bool(routine.guards) and not queue.in_commit
         self.team = _record(routine.team.constant or 0)

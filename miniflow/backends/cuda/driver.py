@@ -37,6 +37,6 @@ def describe(code: int) -> str:
     name, meaning = ctypes.c_char_p(), ctypes.c_char_p()
     library().cuGetErrorName(code, ctypes.byref(name))
     library().cuGetErrorString(code, ctypes.byref(meaning))
-    return (
-        f"{name.value.decode()}: {meaning.value.decode()}" if name.value and meaning.value else f"code {code}"
-    )
+    if not (name.value and meaning.value):
+        return f"code {code}"
+    return f"{name.value.decode()}: {meaning.value.decode()}"

@@ -82,9 +82,9 @@ class Emitter(Writer):
         self.tilings = tilings(routine.block, self.team)
         self.writes = writes_of(routine.block)
         self.shared = 0  # bytes so far
-        self.unordered: Touches = set()  # since the team's last barrier
+        self.unordered: Touches = set()  # the accesses since the team's last barrier
         self.loop: tree.Lanes | None = None  # the one being emitted
-        self.vectors: frozenset[str] | None = None  # its arrays, if threads take several iterations at once
+        self.vectors: frozenset[str] | None = None  # its variables, if each is an array of V iterations
 
     def text(self, expr: Expr) -> str:
         return text(expr, self.vectors)
@@ -127,9 +127,8 @@ class Emitter(Writer):
             size = teams_in_block(self.team) * padded(local) * np.dtype(local.dtype).itemsize
             self.line(f"{type}* {name} = ({type}*){self.take_shared(size)} + place * {padded(local)};")
         else:
-            self.line(
-                f"{type} {name}[{1 if home == 'copy' else f'{self.vectors_each(local.size or 0)} * V'}]{{}};"
-            )
+            count = "1" if home == "copy" else f"{self.vectors_each(local.size or 0)} * V"
+            self.line(f"{type} {name}[{count}]{{}};")
 
     def in_registers(self, buffer: Buffer) -> bool:
         return self.routine.homes.get(buffer) in ("copy", "spread")
@@ -158,6 +157,7 @@ class Emitter(Writer):
                     self.statement(statement, singly)
 
     def needs_each(self, statement: tree.Statement) -> bool:
+        """Whether a statement must be repeated for each of a thread's V iterations."""
         if self.vectors is None:
             return False
         match statement:
@@ -210,7 +210,10 @@ class Emitter(Writer):
         return f"ROLLED {head}" if self.tilings else head
 
     def subteam(self, loop: tree.For) -> int | None:
-        """Only a team larger than a warp splits, and only if the loop has no locals in its registers."""
+        """The threads for each iteration of a parallel loop, or None if the team cannot split.
+
+        Only a team larger than a warp splits, and only if the loop has no locals in its registers.
+        """
         if self.loop or (self.team or 0) <= WARP:
             return None
         in_registers = any(self.in_registers(buffer) for buffer, _ in tree.accesses(loop.body))
@@ -230,11 +233,8 @@ class Emitter(Writer):
         self.unordered, self.team = after, whole
 
     def access(self, access: Access, singly: bool) -> None:
-        name, type, home = (
-            access.buffer.name,
-            TYPES[access.buffer.dtype],
-            self.routine.homes.get(access.buffer),
-        )
+        name, type = access.buffer.name, TYPES[access.buffer.dtype]
+        home = self.routine.homes.get(access.buffer)
         if self.vectors is not None and access.index.varying and not singly:
             first = self.text(access.index.args[0])
             if isinstance(access, tree.Load):
@@ -286,9 +286,8 @@ class Emitter(Writer):
             self.line("{ bool failed = false;")
         with self.each_vector(loop):
             self.loop = loop
-            self.vectors = (
-                frozenset(var.value for var in own) if self.routine.vector > 1 and not loop.serial else None
-            )
+            in_vectors = self.routine.vector > 1 and not loop.serial
+            self.vectors = frozenset(var.value for var in own) if in_vectors else None
             self.declare(own, "" if self.vectors is None else "[V]")
             self.block(loop.body)
             self.loop = self.vectors = None
@@ -302,12 +301,8 @@ class Emitter(Writer):
     @contextmanager
     def each_vector(self, loop: tree.Lanes) -> Iterator[None]:
         """The loop over one thread's vectors. It sets the loop's variable, `lo` and `hi`."""
-        var, start, stop, vector = (
-            loop.var.value,
-            self.text(loop.start),
-            self.text(loop.stop),
-            self.routine.vector,
-        )
+        var, vector = loop.var.value, self.routine.vector
+        start, stop = self.text(loop.start), self.text(loop.stop)
         if loop.serial:
             with self.braces(f"if (!lane) for ({var} = {start}; {var} < {stop}; ++{var})"):
                 yield

@@ -43,12 +43,13 @@ def merged(tasks: list[Task]) -> list[Task]:
 
 
 def _end(start: int, has_work: int, chunks: int, team: int, room: int) -> int:
+    """The block at which a task's range ends."""
     teams = room // team if team <= WARP else 1
     return start + (chunks + teams - 1) // teams if has_work else start
 
 
 class _Merger(Writer):
-    """Tasks with equal code must be neighbours."""
+    """Writes one kernel for several tasks. Those with equal code must be neighbours in the list."""
 
     def __init__(self, tasks: list[Task]) -> None:
         super().__init__()
@@ -142,5 +143,7 @@ class _Merger(Writer):
         self.line("const i64 chunk = (blockIdx.x - first) * teams + place;")
         names = "".join(f", {name}" for name, _ in code.parameters)
         shared = "shared" if code.shared else "nullptr"
+        # A team above a warp may not fill the block. The other warps exit whole, and barriers wait only for
+        # threads that have not exited (PTX ISA, "exit" and "barrier").
         self.line("if (place >= teams || chunk >= count) return;")
         self.line(f"part{number}(status, chunk, count, place, {shared}{names});")

@@ -21,7 +21,7 @@ SLICE = 1024  # columns of a Sum that are worth a team of their own
 
 
 def _teams(has_work: int, chunks: int, stride: int, fan: int, slices: int, has_spills: int) -> int:
-    """In a pass. Each join takes a team for each slice; or with spills, for each chunk."""
+    """The teams of one pass. Each join takes a team for each slice, or with spills one for each chunk."""
     if not has_work or chunks <= stride > 1:
         return 0
     count = (chunks + stride - 1) // stride
@@ -45,7 +45,7 @@ class TeamSums(Sums):
         self.slices = min(-(-widest // SLICE), FAN) or len(sizes[:1])  # teams that share a Sum's columns
 
     def continues(self, row: Expr) -> None:
-        """Say which row's item this chunk joins half way, or -1."""
+        """Record the target row of the item that an earlier chunk began and this one continues, or -1."""
         self.owner = self.b.let(row)
         self.b.store(self.owners, CHUNK, self.owner)
 

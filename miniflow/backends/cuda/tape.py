@@ -9,9 +9,14 @@ from miniflow.backends.cpu.objects import C_INT
 from miniflow.backends.cuda import driver, teams
 from miniflow.jit.function import helper
 
-# A queue, which a plan's tapes share. STATUS is where kernels report a failed `require`, and REPORT is its
-# copy in pinned memory. UNREAD says that it may not be zero. EVENT is recorded after each copy, and WAITS
-# counts the waits for it. FAULT is the code of the handler of the driver's errors. C functions follow.
+# A queue, which a plan's tapes share.
+#   STATUS     the GPU memory in which kernels report a failed `require`
+#   REPORT     its copy in pinned memory
+#   UNREAD     whether a kernel that can fail has been launched since the status was last known to be zero
+#   EVENT      recorded after each copy
+#   WAITS      counts the waits for that event
+#   FAULT      the failure code under which an error of the driver is reported
+#   FUNCTIONS  the addresses of the driver's functions, and then of C_FUNCTIONS
 FRAME, STREAM, STATUS, REPORT, UNREAD, EVENT, WAITS, FAULT, FUNCTIONS = range(0, 72, 8)
 C_FUNCTIONS = ("memcpy", "memcmp")
 _AT = {name: FUNCTIONS + 8 * index for index, name in enumerate((*driver.FUNCTIONS, *C_FUNCTIONS))}
@@ -22,11 +27,17 @@ QUEUE, COMMANDS, KIND = 0, 8, 0
 JUMP, HOST_TASK, LAUNCH, UPLOAD, SEND_REPORT, READ_REPORT = range(6)
 CONDITION_WORD, TARGET = 8, 16  # a jump goes to the command of this number if the word is 0
 ROUTINE, SLOTS = 8, 16  # of a host task, which is one chunk; a slot for each of its sources follows
-# A launch: its kernel, which is 0 until the HANDLER has loaded it, and its sizes. ARGUMENTS points to
-# the addresses of its arguments. Its GUARDS follow, each a word and a truth, up to a 0.
+# A launch.
+#   HANDLER    the failure code that makes Python load the kernel
+#   KERNEL     0 until then
+#   ARGUMENTS  points to the addresses of its arguments, as cuLaunchKernel takes them
+#   GUARDS     pairs of a word and a truth, up to a 0. If there are any, it runs only if one of them holds.
 HANDLER, KERNEL, CHUNKS_WORD, TEAM_WORD, CAN_FAIL, ARGUMENTS, GUARDS = range(8, 64, 8)
-# An upload: two blocks that its HANDLER sizes, the bytes that they suit, and how many are alike in both, as
-# of which wait. The addresses of its ITEMS follow, up to a 0.
+# An upload. Its HANDLER makes Python allocate PINNED on the host and BLOCK on the GPU.
+#   LEAST, MOST  the range of sizes, in bytes, that those two suit
+#   SENT         how many bytes of BLOCK are a copy of PINNED
+#   SENT_AFTER   the queue's WAITS when they were sent
+#   ITEMS        the address of each item, up to a 0. The last line below lays out an item.
 PINNED, BLOCK, LEAST, MOST, SENT, SENT_AFTER, ITEMS = range(16, 72, 8)
 SOURCE_WORD, TARGET_WORD, IS_OFFSETS, ITEM_SIZE, AXIS_WORDS = range(0, 40, 8)  # the last go on up to a 0
 
@@ -68,7 +79,7 @@ def has_work(command: int) -> bool:
 
 @helper
 def launch(queue: int, command: int) -> None:
-    """A team for each chunk. The driver copies the arguments before it returns."""
+    """Launch a team for each chunk. The driver copies the arguments before it returns."""
     kernel, team = peek(command + KERNEL), peek(peek(command + TEAM_WORD))
     if not kernel:
         stop(queue, peek(command + HANDLER), 0)
@@ -88,7 +99,7 @@ def record(queue: int) -> bool:
 
 @helper
 def wait(queue: int) -> bool:
-    """For the last copy, though not for the kernels behind it."""
+    """Wait for the last copy, though not for the kernels behind it."""
     done = check(queue, invoke(named(queue, "cuEventSynchronize"), peek(queue + EVENT)))
     poke(queue + WAITS, peek(queue + WAITS) + done)
     return done
@@ -96,7 +107,7 @@ def wait(queue: int) -> bool:
 
 @helper
 def size_of(item: int) -> int:
-    """In bytes. A feed that is on the GPU has no source."""
+    """The bytes to send. They are 0 for a feed that is on the GPU already, and so has no source."""
     count, axis = 1, item + AXIS_WORDS
     while peek(axis):
         count, axis = count * peek(peek(axis)), axis + 8
@@ -114,9 +125,8 @@ def lay_out(queue: int, command: int) -> tuple[int, bool]:
             poke(peek(item + TARGET_WORD), peek(command + BLOCK) + end)
             is_there = is_there and peek(item + IS_OFFSETS) != 0 and end + size <= peek(command + SENT)
             if is_there:
-                is_there = (
-                    invoke(named(queue, "memcmp"), peek(command + PINNED) + end, source, size) & C_INT == 0
-                )
+                difference = invoke(named(queue, "memcmp"), peek(command + PINNED) + end, source, size)
+                is_there = difference & C_INT == 0
         entry, end = entry + 8, end + size + -size % ALIGNMENT
     return end, is_there
 

@@ -1,4 +1,7 @@
-"""How a group's work is spread over a GPU. All of it follows from sizes, so sums are repeatable."""
+"""Chooses the sizes of a group's teams and chunks. They follow from sizes alone, so sums are repeatable.
+
+A team is the threads, from one to a whole thread block, that run one chunk of the group's items together.
+"""
 
 import math
 from dataclasses import dataclass
@@ -28,6 +31,7 @@ def teams_in_block(team: int) -> int:
 
 
 def _team(threads: int) -> int:
+    """The next power of two, up to MAX_TEAM."""
     team = 1
     while team < min(threads, MAX_TEAM):
         team *= 2
@@ -47,6 +51,7 @@ def _team_for_lengths(rows: int, sequences: int, longest: int) -> int:
 
 
 def _step(rows: int, sequences: int, team: int, least: int, most: int, partial: int) -> int:
+    """The items in a chunk: enough chunks to fill the GPU, but few enough for their totals of a Sum."""
     items = rows + sequences
     step = max(min(items * team // RESIDENT, most), least, items * partial // MAX_PARTIALS)
     return step + -step % least
@@ -99,7 +104,7 @@ def teams_of(group: Group) -> Teams:
 
 
 def conditions_of(launches: list[Launch]) -> list[tuple[Dim, bool]]:
-    """Sizes with their truths, of which one must hold for any launch to run. None, if one always runs."""
+    """The conditions, each a size and a truth, under which the launches run. Empty if one always runs."""
     conditions = [launch.when for launch in launches if launch.when]
     return [*dict.fromkeys(conditions)] if len(conditions) == len(launches) else []
 
@@ -134,6 +139,7 @@ def _widest(dims: list[Dim]) -> Dim:
 
 
 def _team_of(group: Group) -> tuple[Dim, int]:
+    """The `team` and the `vector` of a group's `Teams`."""
     rows, vector = group.rows, 16 // np.dtype(group.launches[0].real).itemsize
     launches = [launch for launch in group.launches if launch.kind != "flat"]
     if not launches:

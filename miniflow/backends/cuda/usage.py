@@ -104,16 +104,14 @@ def homes_of(block: tree.Block, locals: list[Buffer], team: int) -> dict[Buffer,
     for local in locals:
         uses, size = [access for access in every if access.buffer == local], local.size or 0
         needed = padded(local) * np.dtype(local.dtype).itemsize * teams_in_block(team)
+        fits = shared + needed <= MAX_SHARED
         if local in multiplied:
-            homes[local], shared = (
-                ("shared", shared + needed) if shared + needed <= MAX_SHARED else (None, shared)
-            )
+            homes[local] = "shared" if fits else None
         elif size == 1 and not any(isinstance(a, tree.Store) and a.index.varying for a in uses):
             homes[local] = "copy"
         elif 1 < size <= MAX_REGISTERS * team and all(id(access) in own_column for access in uses):
             homes[local] = "spread"
-        elif size > 1 and shared + needed <= MAX_SHARED:
-            homes[local], shared = "shared", shared + needed
         else:
-            homes[local] = None
+            homes[local] = "shared" if size > 1 and fits else None
+        shared += needed if homes[local] == "shared" else 0
     return homes

@@ -27,9 +27,9 @@ def literal(number: float, dtype: str) -> str:
     if dtype == BOOL:
         return "true" if number else "false"
     if dtype == INT:
-        return (
-            f"{number}LL" if number >= 0 else f"(~{-number - 1}LL)" if number < -(2**62) else f"({number}LL)"
-        )
+        if number < -(2**62):  # C++ has no literal for the lowest integer
+            return f"(~{-number - 1}LL)"
+        return f"{number}LL" if number >= 0 else f"({number}LL)"
     if not math.isfinite(number):
         name = "NOT_A_NUMBER" if math.isnan(number) else "INFINITE" if number > 0 else "-INFINITE"
         return f"({TYPES[dtype]})({name})"
