@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from miniflow.compiler import lowering
-from miniflow.compiler.graph import Pass
+from miniflow.compiler.graph import Graph, Pass
 from miniflow.compiler.nodes import Group, Task, Wave
 from miniflow.compiler.schedule import Schedule
 from miniflow.core.device import Device
@@ -19,7 +19,7 @@ FAILURE, RESUME, HEADER = 0, 3, 4
 class Frame(Protocol):
     """One block of int64 words, which holds every size, address and number that a plan's tasks take."""
 
-    # By the code of a failure, what to call with its two values. If that returns, the tape is called again.
+    # A failure's code is an index into these. Its handler gets its two values, and raises or lets it go on.
     handlers: list[Callable[[int, int], object]]
 
     @property
@@ -85,8 +85,8 @@ class Backend:
         """The code that it generates for a routine."""
         raise NotImplementedError
 
-    def for_plan(self) -> "Backend":
-        """A back end for one plan's tapes, if these share anything."""
+    def for_plan(self, graph: Graph) -> "Backend":
+        """The back end that makes the tapes of this compiled graph. Override it if these share anything."""
         return self
 
     def tape(self, waves: Sequence[Wave], frame: Frame) -> Callable[[], object]:
@@ -97,9 +97,9 @@ class Backend:
         raise NotImplementedError
 
     def start(self) -> list[Callable[[], object]]:
-        """What a run must call before any of the tapes."""
+        """The functions that a run must call before any of the tapes."""
         return []
 
     def wait(self) -> list[Callable[[], object]]:
-        """What must be called before the frame shows the failures of the tapes made so far."""
+        """The functions to call before the frame shows the failures of the tapes made so far."""
         return []

@@ -11,7 +11,7 @@ class Runs:
     def __init__(self, lock: threading.RLock) -> None:
         self.active: dict[object, int] = {}  # the thread of each run
         self.waiting: set[int] = set()  # the threads that are in `wait`
-        self._ended = threading.Condition(lock)
+        self._lock, self._ended = lock, threading.Condition(lock)
 
     def wait(self) -> None:
         """Wait until the other threads' runs have ended. The caller holds the lock, which is free meanwhile.
@@ -28,7 +28,7 @@ class Runs:
 
     def notify(self) -> None:
         """Tell those who wait that a run has ended."""
-        with self._ended:
+        with self._lock:  # Ctrl-C in the condition's own `__enter__`, which is Python, could leave it held
             self._ended.notify_all()
 
     def forget_other_threads(self) -> None:

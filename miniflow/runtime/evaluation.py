@@ -24,17 +24,19 @@ def evaluate(function: Callable[..., Any], *values: Any, device: str = "cpu", **
     typed = {i for i in tensors if hasattr(values[i], "dtype")}
     real = "float64" if any(tensors[i].dtype == "float64" for i in typed) else "float32"
 
+    def dtype_of(i: int, integers: str) -> str:
+        own = tensors[i].dtype
+        if own.name == "bool" or (i in typed and own.name in DTYPES):
+            return own.name
+        return real if own.kind == "f" else "int64" if i in typed else integers
+
     def build(integers: str, free_axes: int = 0) -> tuple[Program, Any]:
+        """Lists of integers get the dtype `integers`. The sizes of the first `free_axes` axes stay open."""
         arguments = list(values)
         with Program() as program:
             for i, tensor in tensors.items():
-                own = tensor.dtype.name
-                dtype = real if tensor.dtype.kind == "f" else "int64" if i in typed else integers
-                keeps = own == "bool" or (i in typed and own in DTYPES)
-                shape = [
-                    -1 if axis < free_axes and size != 1 else size for axis, size in enumerate(tensor.shape)
-                ]
-                arguments[i] = data(f"argument {i + 1}", shape, own if keeps else dtype, len(tensor.lod))
+                shape = [-1 if axis < free_axes and n != 1 else n for axis, n in enumerate(tensor.shape)]
+                arguments[i] = data(f"argument {i + 1}", shape, dtype_of(i, integers), len(tensor.lod))
             return program, function(*arguments, **attrs)
 
     def run(program: Program, outputs: Any) -> Any:
@@ -46,15 +48,16 @@ def evaluate(function: Callable[..., Any], *values: Any, device: str = "cpu", **
         exact = build(integers := "int64")
     except WrongTypeError:
         exact = build(integers := real)
+    if exact[0].parameters:  # their initial values may depend on the sizes
+        return run(*exact)
+    # Code for open sizes serves later calls with other shapes. Try to leave all open, and then only the rows.
     rank = max([1, *(len(tensor.shape) for tensor in tensors.values())])
-    for free_axes in (
-        () if exact[0].parameters else dict.fromkeys([rank, 1])
-    ):  # a first value may come from a size
+    for free_axes in dict.fromkeys([rank, 1]):
         general = None
-        with suppress(Exception):  # it needs those sizes, as a layer needs its input's width
+        with suppress(Exception):  # the function needs those sizes, as a layer needs its input's width
             general = build(integers, free_axes)
         if general and list(_outline(general[0])) == list(_outline(exact[0])):
-            with suppress(CompileError):
+            with suppress(CompileError):  # a kernel needs them
                 return run(*general)
     return run(*exact)
 

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from threading import get_ident
@@ -59,10 +58,10 @@ class Executor:
         self.device = self._backend.device
         self.scope = Scope() if scope is None else scope
         self._options = pipeline.Options(library, fuse, check_bounds, check_nan)
-        self._workspaces = [Workspace(self.device)]  # one for each of the runs that were ever at once
+        self._workspaces = [Workspace(self.device)]  # as many as runs have ever overlapped
         # Programs hold their plans, since a plan's variables would keep its program alive from here.
         self._plans: Plans = weakref.WeakKeyDictionary()
-        self._key = object()  # tells them from other executors'
+        self._key = object()  # tells this executor's plans in a program from the others'
         weakref.finalize(self, _drop_oldest, self._plans, 0).atexit = False
         self._stopwatch = profiler.Stopwatch(self.device)
         self._run = self.device.entering(Plan.run)
@@ -98,7 +97,8 @@ class Executor:
                     or (plan.scope is not scope and plan.scope is not None)
                     or (plan.divisions != scope.divisions and plan.divisions is not None)
                 ):
-                    plan = self.device.entering(self._plan)(program, fetch_list, key)
+                    plan = self.device.entering(self._plan)(program, fetch_list, profiling)
+                # A run that goes alone waits for the others, and holds the lock to its end.
                 alone = (
                     plan.exclusive
                     or (plan.kept.changes != scope.changes and plan.state)  # it may initialise and pack
@@ -107,7 +107,7 @@ class Executor:
                 if alone and runs.active:
                     runs.wait()
                 if plan.workspace.in_use:
-                    plan = self.device.entering(self._twin)(plan, program, fetch_list)
+                    plan = self.device.entering(self._replica)(plan, program, fetch_list, profiling)
                 runs.active[workspace := plan.workspace] = get_ident()
                 workspace.in_use = True
                 if alone:
@@ -122,7 +122,7 @@ class Executor:
                 plan.give_up(error)
             raise
         finally:
-            if workspace:
+            if workspace:  # Ctrl-C strikes only at calls and loops, so not before the workspace is free
                 del runs.active[workspace]
                 workspace.in_use = False
                 if runs.waiting:
@@ -145,69 +145,66 @@ class Executor:
             raise not_found("stage", stage, shown)
         return shown[stage]()
 
-    def _plan(self, program: Program, fetch_list: list[Variable | str], key: tuple[Any, ...]) -> Plan:
-        plan = self._new_plan(program, fetch_list, self._workspaces[0])
+    def _plan(self, program: Program, fetch_list: list[Variable | str], profiling: bool) -> Plan:
+        plan = self._new_plan(program, fetch_list, profiling, self._workspaces[0])
         self._plans[plan] = weakref.ref(program)
-        program.plans[key] = plan
+        program.plans[self._key, profiling, *fetch_list] = plan
         _drop_oldest(self._plans, MAX_PLANS)
         return plan
 
-    def _twin(self, plan: Plan, program: Program, fetch_list: list[Variable | str]) -> Plan:
-        """The same plan with memory of its own, while another thread or an outer run has the first's."""
+    def _replica(
+        self, plan: Plan, program: Program, fetch_list: list[Variable | str], profiling: bool
+    ) -> Plan:
+        """The same plan in a free workspace, for when another thread or an outer run is using its own."""
         workspace = next((each for each in self._workspaces[1:] if not each.in_use), None)
         if not workspace:
             self._workspaces.append(workspace := Workspace(self.device))
-        if workspace not in plan.twins:
-            plan.twins[workspace] = (
-                Plan(program, plan.graph, self._backend, workspace, kept=plan.kept)
-                if plan.graph
-                else self._new_plan(program, fetch_list, workspace)
+        if workspace not in plan.replicas:
+            plan.replicas[workspace] = (
+                Plan(program, plan.shared_graph, self._backend, workspace, kept=plan.kept)
+                if plan.shared_graph
+                else self._new_plan(program, fetch_list, profiling, workspace)
             )
-        return plan.twins[workspace]
+        return plan.replicas[workspace]
 
-    def _new_plan(self, program: Program, fetch_list: list[Variable | str], workspace: Workspace) -> Plan:
-        options = replace(self._options, last=(self._stopwatch.laps,)) if profiler.active else self._options
+    def _new_plan(
+        self, program: Program, fetch_list: list[Variable | str], profiling: bool, workspace: Workspace
+    ) -> Plan:
         fetches = _fetches(program, fetch_list)
         on_shares = self._on_shares(program, fetches)
-        with _collector_paused():
-            graph = pipeline.compiled(
-                program, fetches, self._backend, replace(options, rewrite=on_shares or list)
-            )
+        last = (self._stopwatch.laps,) if profiling else self._options.last
+        options = replace(self._options, rewrite=on_shares or list, last=last)
+        # Planning makes many objects that live on, which the garbage collector would search again and again.
+        was_collecting = gc.isenabled()
+        try:
+            if was_collecting:  # else another thread may have paused it, and be about to resume it
+                gc.disable()
+            graph = pipeline.compiled(program, fetches, self._backend, options)
             plan = Plan(program, graph, self._backend, workspace)
+        finally:
+            if was_collecting:
+                gc.enable()
         # A GPU's runs share its stream, and profiled runs the stopwatch.
-        plan.exclusive = plan.commits or self.device is not CPU or bool(profiler.active)
+        plan.exclusive = plan.commits or self.device is not CPU or profiling
         if on_shares and on_shares.is_collective:
             plan.exclusive, plan.give_up = True, on_shares.ranks.give_up
             for arena in workspace.arenas.values():
-                arena.travels = self.device is CPU
+                arena.huge_pages = self.device is CPU
         if program.for_test or not program.sharded:  # it takes each table as the scope has it
             plan.divisions = self.scope.divisions
-        # Twins can share a graph that is all native. A Python call has state, such as its kernel's context.
+        # Replicas can share only a graph that is all native. A Python call has state, such as its context.
         if not plan.exclusive and all(isinstance(node, Wave | Bind) for node in graph.nodes):
-            plan.graph = graph
+            plan.shared_graph = graph
         return plan
 
     def _on_shares(self, program: Program, fetches: list[Variable]) -> OnShares | None:
-        """What rewrites a run for a rank that has only its share of some tables."""
+        """The rewrite of a run for a rank that has only its share of some tables, or None if it has all."""
         if not (self.scope.shares or (program.sharded and not program.for_test)):
             return None
         from miniflow.distributed.tables import OnShares, shards_of
 
         with self.scope.lock:
             return OnShares(program, shards_of(program, self.scope), fetches)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Planning makes many objects that live on, and Python would search them for garbage again and again."""
-    was_enabled = gc.isenabled()
-    try:
-        if was_enabled:  # else another thread may have paused it, and be about to resume it
-            gc.disable()
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _drop_oldest(plans: Plans, keep: int) -> None:
@@ -219,7 +216,11 @@ def _drop_oldest(plans: Plans, keep: int) -> None:
 
 
 def _listed(fetch_list: Fetches) -> list[Variable | str]:
-    return [fetch_list] if isinstance(fetch_list, Variable | str) else list(fetch_list or ())
+    if isinstance(fetch_list, Variable | str):
+        return [fetch_list]
+    if not isinstance(fetch_list, Iterable | None):
+        raise WrongTypeError(f"fetch_list must list variables or names, but is a {type(fetch_list).__name__}")
+    return [] if fetch_list is None else list(fetch_list)
 
 
 def _fetches(program: Program, fetch_list: list[Variable | str]) -> list[Variable]:

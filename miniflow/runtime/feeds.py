@@ -15,6 +15,8 @@ from miniflow.runtime.frame import Frame
 
 
 class Feed:
+    """Calling it binds this run's value of one feed."""
+
     def __init__(self, variable: Variable, storage: Storage, frame: Frame) -> None:
         self.variable, self.storage, self.frame = variable, storage, frame
         self.name, self.dtype = variable.name, np.dtype(variable.dtype)

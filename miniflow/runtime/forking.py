@@ -6,14 +6,16 @@ from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
 
-# Hooks run last first, and a run takes its scope's lock before the cache's, so the cache's hook comes first.
+# A fork must take locks in the order that a run does: the scope's, and then the cache's. Python calls the
+# newest hook first, so the cache must register its own before this module does.
 import miniflow.backends.cache  # noqa: F401
 
 _executors: WeakKeyDictionary[Any, None] = WeakKeyDictionary()
-_forker = threading.local()
+_forker = threading.local()  # what the forking thread holds
 
 
 def wait_for(executor: Any) -> None:
+    """From now on, a fork waits for the lock of this executor's scope."""
     _executors[executor] = None
 
 

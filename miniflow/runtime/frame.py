@@ -23,12 +23,12 @@ class Frame:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.words = array("q", [0] * HEADER)
-        self.steps_done = self.word()  # by the native call that is under way
+        self.calls_done = self.word()  # how far a joined call has come; see native_run.py
         self.fed: dict[str, Any] = {}  # this run's feeds, as the user gave them
         self.fetched: list[LoDTensor] = []  # and what it will return
-        self.arrays: dict[Storage, Array] = {}  # what holds each storage's memory
+        self.arrays: dict[Storage, Array] = {}  # keep each storage's memory alive
         self.offsets: dict[Dim, Offsets] = {}  # on the host; writable where native code fills them
-        # By the code that a task reports, what to call with its two values. If it returns, all is well.
+        # A task that fails reports an index into these, and two values to call that handler with.
         self.handlers: list[Callable[[int, int], object]] = [lambda *_: None]
         self._copies: dict[Storage, Array] = {}  # on the host, of tensors that sizes depend on
         self._uploads: dict[Storage, Upload] = {}  # of the feeds
@@ -64,7 +64,7 @@ class Frame:
         return self._slots["host", source]
 
     def add(self, task: Task, slots: Sequence[int] | None = None) -> None:
-        """Give words to what a task takes, unless they are given."""
+        """Give a word to each of a task's arguments, unless `slots` names the words to use."""
         if slots is None:
             code = self.word(len(self.handlers)) if task.failures else 0
             slots = [
@@ -79,7 +79,7 @@ class Frame:
         return self._task_slots[task]
 
     def handle_failure(self) -> None:
-        """Raise for the failure that a task has reported, or else mend it, so that its tape can go on."""
+        """Call the handler of a reported failure. It raises, or removes the cause so the tape can go on."""
         words = self.words
         self.handlers[words[FAILURE]](words[FAILURE + 1], words[FAILURE + 2])
         words[FAILURE] = 0
@@ -103,7 +103,7 @@ class Frame:
         return frozen(held[: self.words[self.slot(dim.parent)] + 1]) if held.flags.writeable else held
 
     def uploads(self, levels: Iterable[Dim], feeds: Iterable[Storage] = ()) -> list[Upload]:
-        """What sends these feeds to the device, and those of these offsets that a task takes."""
+        """The upload, if one is needed, of these feeds and of the offsets that tasks read at these levels."""
         if self.device.xp is np:
             return []
         upload = Upload([])
@@ -121,7 +121,7 @@ class Frame:
         return [upload] if upload.items else []
 
     def downloads(self, tensor: Tensor) -> list[Callable[[], None]]:
-        """What brings a tensor to the host, unless it is there."""
+        """The call, if one is needed, that copies a tensor to the host."""
         if self.device.xp is np:
             return []
         get, slot = self.host_getter(tensor), self.host_slot(tensor.storage)
@@ -143,6 +143,7 @@ class Frame:
         return tuple(map(self.read_offsets, dims[0].levels)) if dims else ()
 
     def host_getter(self, item: object) -> Callable[[], Any]:
+        """Like `getter`, but a tensor comes as a NumPy array on every device."""
         get = self.getter(item)
         if not isinstance(item, Tensor) or self.device.xp is np:
             return get

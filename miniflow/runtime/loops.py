@@ -32,7 +32,7 @@ def _left_after(left: int, more: int) -> int:
 
 
 def loop_actions(frame: Frame, loop: Loop, step: list[Any], end: Repeat) -> list[Any]:
-    """A word counts the steps that are left."""
+    """The actions that repeat a step. A word of the frame counts the steps that are left."""
     left = frame.word()
     time = native_assignment(frame, frame.slot(loop.time), _time, [left, loop.steps, as_dim(loop.backward)])
     return [
@@ -42,7 +42,7 @@ def loop_actions(frame: Frame, loop: Loop, step: list[Any], end: Repeat) -> list
 
 
 def repeat_calls(frame: Frame, word: int, calls: Sequence[Callable[[], object]]) -> None:
-    """A failure is handled here, since calling this again would start the step again."""
+    """Run a loop from Python. It handles failures itself, since its caller would restart the whole step."""
     words = frame.words
     while words[word]:
         for call in calls:

@@ -90,8 +90,9 @@ def profile(trace: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
 
     With `trace`, a Chrome trace is written to that file at the end.
     """
-    active.append(report := Profile())
+    report = Profile()
     try:
+        active.append(report)
         yield report
     finally:
         active.remove(report)
@@ -100,7 +101,7 @@ def profile(trace: str | os.PathLike[str] | None = None) -> Iterator[Profile]:
 
 
 class Stopwatch:
-    """Times the runs of one plan. `laps` is the pass that has the plan call it after each node."""
+    """Times an executor's runs. `laps` is the pass that makes a plan call `lap` after each node."""
 
     def __init__(self, device: Device) -> None:
         self.device, self.last, self.first_name = device, 0.0, ""
@@ -141,7 +142,10 @@ def _name(node: Node) -> str:
 
 
 def _meter(node: Node) -> tuple[Callable[..., int], tuple[Dim, ...]]:
-    """A function that counts a node's bytes, and its sizes. Each row is taken to touch one of a table's."""
+    """A function that counts the bytes that a node touches, and the sizes to call it with.
+
+    Of a table that a launch indexes freely, it counts one row for each of the launch's rows.
+    """
     storages, tables, rows = [*dict.fromkeys(node.reads + node.writes)], set(), ONE
     if isinstance(node, Group):
         storages, rows = [storage for storage in storages if storage not in node.private], node.rows

@@ -18,7 +18,7 @@ from miniflow.jit.tensor import Tensor
 from miniflow.jit.tree import Routine
 from miniflow.runtime.frame import Frame
 
-Action = HostWave | Callable[[], object]
+HostAction = HostWave | Callable[[], object]
 
 
 def _routine(function: Callable[..., object], sources: Sequence[object]) -> Routine | None:
@@ -29,6 +29,7 @@ def _routine(function: Callable[..., object], sources: Sequence[object]) -> Rout
 def _on_tape(
     frame: Frame, routine: Routine, sources: Sequence[Any], result: int, fallback: Callable[[], object]
 ) -> HostWave:
+    """A task that leaves the routine's value in the word `result`. If it fails, Python calls `fallback`."""
     slots: list[int] = []
     for source in sources:
         if isinstance(source, OffsetsOf):
@@ -62,9 +63,9 @@ def native_assignment(
 
 
 def computation(
-    frame: Frame, dim: Dim, sources: list[object], find_memory: Callable[[Frame, Dim], Action]
-) -> list[Action]:
-    """What binds a computed size. `find_memory` gives what makes room for native offsets."""
+    frame: Frame, dim: Dim, sources: list[object], find_memory: Callable[[Frame, Dim], HostAction]
+) -> list[HostAction]:
+    """The actions that compute a size. `find_memory` gives the one that allocates a ragged size's offsets."""
     assert dim.compute
     yields = inspect.isgeneratorfunction(dim.compute)
     routine = _routine(dim.compute, sources) if yields == dim.ragged else None
@@ -90,6 +91,7 @@ def computation(
 
 
 def _once(frame: Frame, bind: Callable[[], None]) -> HostWave:
+    """A task that stops for Python to call `bind` on the first run, and on no other."""
     bound = frame.word(0)
 
     def bind_for_good() -> None:
@@ -137,8 +139,8 @@ def _equal(first: int, second: int) -> None:
         raise ValueError
 
 
-def comparison(frame: Frame, agreement: Agreement) -> Action:
-    """Python only words the error."""
+def comparison(frame: Frame, agreement: Agreement) -> HostAction:
+    """A native test that two sizes, or two LoDs, agree. If they do not, Python raises the error."""
     first, second, size = agreement.first, agreement.second, frame.sizes([agreement.first, agreement.second])
 
     def refuse() -> None:

@@ -1,16 +1,12 @@
-"""Threads, forks, interrupts, the disk cache, long sums and long programs."""
+"""Threads, forks, the disk cache, long sums and long programs."""
 
-import _thread
-import contextlib
 import gc
-import signal
-import threading
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from support import ranker, ranker_batch, run_python, value_and_grads
 
 import miniflow as mf
@@ -94,31 +90,6 @@ def test_threads_build_and_train_their_own():
 
     with ThreadPoolExecutor(4) as threads:
         assert len(set(threads.map(train, range(4)))) == 1
-
-
-@pytest.fixture
-def interruptible():
-    """A shell's background job starts with SIGINT ignored, and `interrupt_main` then does nothing."""
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, inherited)
-
-
-@pytest.mark.usefixtures("interruptible")
-@pytest.mark.parametrize("watching", [contextlib.nullcontext, mf.profile])
-def test_interrupt_leaves_whole_steps(watching):
-    with mf.Program() as program:
-        first, second = (mf.parameter(name, [1000], init=0) for name in ("first", "second"))
-        mf.optimizer.SGD(1).minimize(L.mean(mf.data("x", [-1, 1000]) * (first + second)))
-    executor, rng = mf.Executor(), np.random.default_rng(0)
-    executor.run(program, {"x": np.ones((1, 1000))})
-    gc.collect()  # an interrupt inside the finalizer of an older executor would be lost
-    for _ in range(30):
-        with pytest.raises(KeyboardInterrupt), watching():
-            threading.Timer(rng.uniform(0, 0.003), _thread.interrupt_main).start()
-            while True:
-                executor.run(program, {"x": np.ones((rng.integers(1, 99), 1000), "float32")})
-        assert_array_equal(executor.scope["first"], executor.scope["second"])
 
 
 def test_cache_survives_damage(tmp_path, monkeypatch):

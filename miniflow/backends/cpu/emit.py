@@ -22,9 +22,8 @@ MAX_UNROLL = 16  # vectors; an unrolled row can live in registers
 FEW_ITERATIONS = 3  # so few are quicker one by one than as a masked vector
 STREAM_BYTES = 24 << 20  # a routine that touches more would only flush the cache with what it writes
 POINTER = I64.as_pointer()
-SIGNATURE = ir.FunctionType(
-    ir.VoidType(), [POINTER, POINTER, I64, I64, I64]
-)  # frame, slots, chunk, chunks, worker
+# A routine takes the frame, its slots, its chunk, the number of chunks, and its worker's number.
+SIGNATURE = ir.FunctionType(ir.VoidType(), [POINTER, POINTER, I64, I64, I64])
 
 # llvmlite fills its table of escapes on first use, which two threads must not do at once.
 str(ir.Constant(ir.ArrayType(I8, 1), bytearray(1)))
@@ -139,7 +138,7 @@ class Emitter(Memory):
         self.ir.store(self.ir.select(self.mask, value, self.ir.load(cell)) if self.mask else value, cell)
 
     def primitive(self, name: str, buffers: tuple[Buffer, ...], *args: Any) -> Any:
-        """One of those in intrinsics.py."""
+        """The instructions for one of the primitives in intrinsics.py."""
         b, pointers = self.ir, [self.pointers[buffer] for buffer in buffers]
         if name == "distance":
             first, second = (b.ptrtoint(pointer, I64) for pointer in pointers)
@@ -150,9 +149,9 @@ class Emitter(Memory):
             return b.zext(
                 b.bitcast(b.fcmp_unordered("!=", values, type(None)), ir.IntType(NONZERO_BITS)), I64
             )
-        return (
-            self.intrinsic("cttz", *args, I1(1)) if name == "trailing_zeros" else self.on_memory(name, *args)
-        )
+        if name == "trailing_zeros":
+            return self.intrinsic("cttz", *args, I1(1))
+        return self.on_memory(name, *args)
 
     def on_memory(self, name: str, address: Any, *args: Any) -> Any:
         b = self.ir
@@ -175,11 +174,8 @@ class Emitter(Memory):
         words += map(self.value, (dot.rows, dot.columns, dot.depth))
         if "in_order" not in b.module.globals:
             slots = ir.GlobalVariable(b.module, type := ir.ArrayType(I64, len(words)), "in_order")
-            slots.linkage, slots.global_constant, slots.initializer = (
-                "private",
-                True,
-                type([*range(len(words))]),
-            )
+            slots.linkage, slots.global_constant = "private", True
+            slots.initializer = type([*range(len(words))])
             self.dot_frame = self.allocate(type)
         for index, word in enumerate(words):
             b.store(word, b.gep(self.dot_frame, [I32(0), I32(index)]))

@@ -17,6 +17,12 @@ from miniflow.jit import printer, tree
 from miniflow.jit.tree import Routine
 
 RECENT = 256  # routines that stay loaded without a plan
+PACKAGE = Path(cache.__file__).parent.parent
+COMPILER_SOURCES = (
+    "backends/backend.py",
+    "backends/cpu/*.py",
+    "jit/**/*.py",
+)  # an edit there empties the cache
 
 
 class Code:
@@ -54,8 +60,8 @@ def _toolchain() -> str:
     """All that machine code depends on, besides its routine."""
     import llvmlite
 
-    folders = Path(__file__).parent, *Path(tree.__file__).parents[:2]  # this back end, jit/tree and jit
-    sources = [path.read_text("utf-8") for folder in folders for path in sorted(folder.glob("*.py"))]
+    paths = [path for pattern in COMPILER_SOURCES for path in sorted(PACKAGE.glob(pattern))]
+    sources = [path.read_text("utf-8") for path in paths]
     return cache.key(repr(target()), llvmlite.__version__, *sources)
 
 
@@ -97,8 +103,10 @@ def _linked(image: bytes, needs: dict[str, Code]) -> Code:
 
 
 class _Wanted(NamedTuple):
+    """A routine to load. It is built only if the disk cache lacks it."""
+
     build: Callable[[], Routine]
-    calls: dict[str, str]  # the keys of other wanted routines, which call none, by their symbols
+    calls: dict[str, str]  # by symbol, the key of each wanted routine that it calls; those call no others
 
 
 def _load_all(wanted: dict[str, _Wanted]) -> dict[str, Code]:
@@ -113,6 +121,7 @@ def _load_all(wanted: dict[str, _Wanted]) -> dict[str, Code]:
         if missing := [key for key in wanted if key not in found]:
             # LLVM compiles one module at a time, but meanwhile Python can write the next.
             images = cache.in_background([functools.partial(_image, k, wanted[k].build) for k in missing], 2)
+            # A routine is linked after those that it calls.
             pairs = sorted(zip(missing, images, strict=True), key=lambda pair: bool(wanted[pair[0]].calls))
             _recent.extend(cache.in_background([functools.partial(link, *pair) for pair in pairs], 1))
             _loaded.update(found)
@@ -120,7 +129,7 @@ def _load_all(wanted: dict[str, _Wanted]) -> dict[str, Code]:
 
 
 def _own(build: Callable[..., Routine], *arguments: object) -> tuple[str, _Wanted]:
-    """One of the back end's own routines has a key without being built."""
+    """One of the back end's own routines, and its key. Its name is enough, since its source is hashed."""
     key = cache.key(_toolchain(), build.__name__, *(getattr(a, "__name__", str(a)) for a in arguments))
     return key, _Wanted(functools.partial(build, *arguments), {})
 

@@ -1,7 +1,7 @@
 """A whole run as one native call, in the kernel language: it binds feeds, allocates results, plays tapes and
 makes the tensors to return.
 
-`runtime/native_run.py` lists these steps in a table, and does in Python any that fails a `require` here.
+`runtime/native_run.py` lists these calls in a table, and makes in Python any that fails a `require` here.
 Names in capitals are the offsets in bytes of 64-bit words.
 """
 
@@ -21,15 +21,21 @@ from miniflow.jit.tree import INT, Routine, cast
 
 SMALL = 2**16  # bytes that the allocator hands out quickly enough
 
-# A table: the API's block, the frame's words and four of its containers, the word that counts the steps
-# done, the code of their handler, room for a shape, and the addresses of the steps, up to a 0.
-# A WORD is the address of one in the frame.
+# The table starts with the block that objects.py describes. A name that ends in WORD holds the address of a
+# word in the frame.
+#   FRAME                          the address of the frame's words
+#   FED, ARRAYS, OFFSETS, FETCHED  the frame's Python containers of these names
+#   DONE_WORD                      counts the calls that are done
+#   HANDLER                        the failure code that makes Python do the current call
+#   DIMS, NDIMS, SHAPE             room for NumPy's `PyArray_Dims`, and for the shape that it points to
+#   CALLS                          the address of each call's record, up to a 0
 FRAME, FED, ARRAYS, OFFSETS, FETCHED, DONE_WORD, HANDLER = range(py.API_SIZE, py.API_SIZE + 56, 8)
 DIMS, NDIMS, SHAPE = range(HANDLER + 8, HANDLER + 32, 8)
-STEPS = SHAPE + 8 * 64
+CALLS = SHAPE + 8 * 64
 
-# A step starts with its kind. A tape then has its function and argument. The others have a storage, a detail,
-# axes and LoD levels. A feed's detail is its name, a result's its loans, and a fetch's whether to reshape.
+# A record starts with its kind. A tape's then has its function and argument. The others describe a tensor,
+# and end with its axes and then its LoD levels. DETAIL is a feed's name, a result's list of loans, or
+# whether a fetch must be reshaped.
 FEED, RESULT, FETCH, TAPE = range(4)
 FUNCTION, ARGUMENT = 8, 16
 KIND, STORAGE, DTYPE, ITEM_SIZE, ADDRESS_WORD, DETAIL, NDIM, LEVELS, AXES = range(0, 72, 8)
@@ -38,28 +44,28 @@ DIM, SEQUENCES_WORD, ROWS_WORD, OFFSETS_WORD, LEVEL_SIZE = range(0, 40, 8)
 
 
 @helper
-def axis_at(step: int, number: int) -> int:
-    return step + AXES + AXIS_SIZE * number
+def axis_at(call: int, number: int) -> int:
+    return call + AXES + AXIS_SIZE * number
 
 
 @helper
-def level_at(step: int, number: int) -> int:
-    return axis_at(step, peek(step + NDIM)) + LEVEL_SIZE * number
+def level_at(call: int, number: int) -> int:
+    return axis_at(call, peek(call + NDIM)) + LEVEL_SIZE * number
 
 
 @helper
-def set_array(table: int, step: int, array: int) -> None:
-    py.put(table, peek(table + ARRAYS), peek(step + STORAGE), array)
-    poke(peek(step + ADDRESS_WORD), peek(array + py.DATA))
+def set_array(table: int, call: int, array: int) -> None:
+    py.put(table, peek(table + ARRAYS), peek(call + STORAGE), array)
+    poke(peek(call + ADDRESS_WORD), peek(array + py.DATA))
 
 
 @helper
-def bind_levels(table: int, step: int, lod: int) -> int:
+def bind_levels(table: int, call: int, lod: int) -> int:
     """Returns the number of rows that the LoD covers."""
-    py.require_tuple(table, lod, peek(step + LEVELS))
+    py.require_tuple(table, lod, peek(call + LEVELS))
     rows = 0
-    for number in range(peek(step + LEVELS)):
-        level, offsets = level_at(step, number), py.item_of(table, lod, number)
+    for number in range(peek(call + LEVELS)):
+        level, offsets = level_at(call, number), py.item_of(table, lod, number)
         py.require_array(table, offsets, py.named(table, "int64"), 1)
         sequences, start = py.axis_length(offsets, 0) - 1, peek(offsets + py.DATA)
         require(sequences >= 0, "")
@@ -67,57 +73,57 @@ def bind_levels(table: int, step: int, lod: int) -> int:
         py.put(table, peek(table + OFFSETS), peek(level + DIM), offsets)
         poke(peek(level + SEQUENCES_WORD), sequences)
         poke(peek(level + OFFSETS_WORD), start)
-        if number + 1 < peek(step + LEVELS):  # the last level's size is that of the first axis
+        if number + 1 < peek(call + LEVELS):  # the last level's size is that of the first axis
             poke(peek(level + ROWS_WORD), rows)
     return rows
 
 
 @helper
-def bind_feed(table: int, step: int) -> None:
-    array, rows = py.look_up(table, peek(table + FED), peek(step + DETAIL)), 0
+def bind_feed(table: int, call: int) -> None:
+    array, rows = py.look_up(table, peek(table + FED), peek(call + DETAIL)), 0
     if py.is_a(table, array, "LoDTensor"):
-        rows = bind_levels(table, step, py.attribute(table, array, "_lod"))
+        rows = bind_levels(table, call, py.attribute(table, array, "_lod"))
         array = py.attribute(table, array, "data")
     else:
-        require(peek(step + LEVELS) == 0, "")
-    py.require_array(table, array, peek(step + DTYPE), peek(step + NDIM))
-    require(peek(step + LEVELS) == 0 or py.axis_length(array, 0) == rows, "")
-    for number in range(peek(step + NDIM)):
-        axis, size = axis_at(step, number), py.axis_length(array, number)
+        require(peek(call + LEVELS) == 0, "")
+    py.require_array(table, array, peek(call + DTYPE), peek(call + NDIM))
+    require(peek(call + LEVELS) == 0 or py.axis_length(array, 0) == rows, "")
+    for number in range(peek(call + NDIM)):
+        axis, size = axis_at(call, number), py.axis_length(array, number)
         require(peek(axis + FIXED) < 0 or peek(axis + FIXED) == size, "")
         poke(peek(axis + SIZE_WORD), size)
-    set_array(table, step, array)
+    set_array(table, call, array)
 
 
 @helper
-def read_shape(table: int, step: int) -> bool:
+def read_shape(table: int, call: int) -> bool:
     """Leaves it in the table. Returns whether an array of it is small."""
-    size = peek(step + ITEM_SIZE)
-    for number in range(peek(step + NDIM)):
-        length = poke(table + SHAPE + 8 * number, peek(peek(axis_at(step, number) + SIZE_WORD)))
+    size = peek(call + ITEM_SIZE)
+    for number in range(peek(call + NDIM)):
+        length = poke(table + SHAPE + 8 * number, peek(peek(axis_at(call, number) + SIZE_WORD)))
         size = min(size, SMALL + 1) * min(max(length, 1), SMALL + 1)
     return size <= SMALL
 
 
 @helper
-def allocate_result(table: int, step: int) -> None:
-    require(read_shape(table, step), "")
-    require(py.list_length(table, peek(step + DETAIL)) == 0, "")  # Python lets go of loans
-    set_array(table, step, py.empty(table, peek(step + NDIM), table + SHAPE, peek(step + DTYPE)))
+def allocate_result(table: int, call: int) -> None:
+    require(read_shape(table, call), "")
+    require(py.list_length(table, peek(call + DETAIL)) == 0, "")  # Python lets go of loans
+    set_array(table, call, py.empty(table, peek(call + NDIM), table + SHAPE, peek(call + DTYPE)))
 
 
 @helper
-def fetch(table: int, step: int) -> None:
-    array = py.look_up(table, peek(table + ARRAYS), peek(step + STORAGE))
-    lod = py.new_tuple(table, peek(step + LEVELS))
+def fetch(table: int, call: int) -> None:
+    array = py.look_up(table, peek(table + ARRAYS), peek(call + STORAGE))
+    lod = py.new_tuple(table, peek(call + LEVELS))
     require(py.is_a(table, array, "ndarray"), "")
-    if peek(step + DETAIL):
-        read_shape(table, step)
+    if peek(call + DETAIL):
+        read_shape(table, call)
         poke(table + DIMS, table + SHAPE)
-        poke(table + NDIMS, peek(step + NDIM))
+        poke(table + NDIMS, peek(call + NDIM))
         array = py.reshaped(table, array, table + DIMS)
-    for number in range(peek(step + LEVELS)):
-        level = level_at(step, number)
+    for number in range(peek(call + LEVELS)):
+        level = level_at(call, number)
         offsets = py.look_up(table, peek(table + OFFSETS), peek(level + DIM))
         if peek(offsets + py.FLAGS) & py.WRITEABLE:
             offsets = py.frozen(table, offsets, peek(peek(level + SEQUENCES_WORD)) + 1)
@@ -129,19 +135,19 @@ def fetch(table: int, step: int) -> None:
 def run(table: int) -> None:
     """Like a tape, it stops at a failure, and its next call goes on from there."""
     failure, done = peek(table + FRAME) + 8 * FAILURE, peek(table + DONE_WORD)
-    while peek(table + STEPS + 8 * peek(done)):
-        step = peek(table + STEPS + 8 * peek(done))
-        if peek(step + KIND) == TAPE:
-            py.call_without_gil(table, peek(step + FUNCTION), peek(step + ARGUMENT))
+    while peek(table + CALLS + 8 * peek(done)):
+        call = peek(table + CALLS + 8 * peek(done))
+        if peek(call + KIND) == TAPE:
+            py.call_without_gil(table, peek(call + FUNCTION), peek(call + ARGUMENT))
             require(peek(failure) == 0, "")
         else:
             poke(failure, peek(table + HANDLER))  # it stays, if a `require` returns early
-            if peek(step + KIND) == FEED:
-                bind_feed(table, step)
-            elif peek(step + KIND) == RESULT:
-                allocate_result(table, step)
+            if peek(call + KIND) == FEED:
+                bind_feed(table, call)
+            elif peek(call + KIND) == RESULT:
+                allocate_result(table, call)
             else:
-                fetch(table, step)
+                fetch(table, call)
             poke(failure, 0)
             py.let_go(table)
         poke(done, peek(done) + 1)

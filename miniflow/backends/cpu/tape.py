@@ -8,22 +8,20 @@ from miniflow.backends.cpu.intrinsics import exchange, fetch_add, invoke, peek, 
 from miniflow.backends.cpu.tuner import TUNERS_SIZE, learn, threads_for, tuner_for
 from miniflow.jit.function import helper
 
-# The pool: its size, what it needs of C, the current wave, and two counters.
+# The pool: its number of threads, the C functions and the clock that it uses, the wave that is being shared
+# out, whether a tape has the pool, and how many of the wave's chunks are done.
 THREADS, ACQUIRE, RELEASE, YIELD, CLOCK, MONOTONIC = range(0, 48, 8)
 FIRST_TASK, WAVE_FRAME, SHARING = range(128, 152, 8)
 BUSY, DONE = 256, 384
-SEATS, SEAT_SIZE = 512, 128  # a seat for each thread
+SEATS, SEAT_SIZE = 512, 128  # a seat is one thread's queue of chunks, and the lock that it sleeps on
 LEFT, END, ASLEEP, LOCK, POOL, WORKER = range(0, 48, 8)  # the seat's chunks END - LEFT to END are unclaimed
 
 # A tape: a header, the tuners, and tasks up to one whose routine is 0. SLOTS is as `Frame.slots` gives it.
 POOL_HANDLE, FRAME, SECONDS, NANOSECONDS, TUNERS = range(0, 40, 8)
 TASKS, TASK_SIZE = TUNERS + TUNERS_SIZE, 24
 ROUTINE, SLOTS, WAVE_SIZE = range(0, TASK_SIZE, 8)  # the last counts its wave's tasks from this one on
-JUMP, CONDITION, DISTANCE = (
-    1,
-    SLOTS,
-    WAVE_SIZE,
-)  # in a routine's place: go this far if a word of the frame is 0
+# A task whose ROUTINE is JUMP moves on by DISTANCE bytes, if the frame's word CONDITION is 0.
+JUMP, CONDITION, DISTANCE = 1, SLOTS, WAVE_SIZE
 
 THREAD_WORK = 32768  # elements that are worth another thread's while
 PATIENCE = 2000  # how often an idle worker yields its core before it sleeps: about a millisecond

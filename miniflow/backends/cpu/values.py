@@ -137,12 +137,8 @@ class Values:
         if op in ("div", "rem"):  # these two cases would trap
             zero, minus_one, lowest = (self.constant(x.type, n) for n in (0, -1, -(2**63)))
             overflows = b.and_(b.icmp_signed("==", x, lowest), b.icmp_signed("==", args[1], minus_one))
-            args = (
-                x,
-                b.select(
-                    b.or_(b.icmp_signed("==", args[1], zero), overflows), self.constant(x.type, 1), args[1]
-                ),
-            )
+            traps = b.or_(b.icmp_signed("==", args[1], zero), overflows)
+            args = x, b.select(traps, self.constant(x.type, 1), args[1])
         return getattr(b, _ON_INTEGERS.get(op, op))(*args)
 
     def _on_floats(self, op: str, dtype: str, *args: Any) -> Any:

@@ -9,6 +9,7 @@ from miniflow.backends.cuda import emit, waves
 from miniflow.backends.cuda.commands import Queue
 from miniflow.backends.cuda.device import Gpu
 from miniflow.backends.cuda.schedule import TeamRoutine, TeamSchedule, split_groups
+from miniflow.compiler.graph import Graph
 from miniflow.jit.tree import Routine
 
 
@@ -23,7 +24,7 @@ class CudaBackend(Backend):
         self.device = gpu
         self._queue: Queue | None = None
 
-    def for_plan(self) -> Backend:
+    def for_plan(self, graph: Graph) -> Backend:
         return CudaBackend(self.device)
 
     def source(self, routine: Routine) -> str:

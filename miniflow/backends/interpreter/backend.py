@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from weakref import WeakSet
 
 import numpy as np
 
@@ -15,28 +14,25 @@ from miniflow.backends.interpreter import emit
 from miniflow.backends.interpreter.memory import Memory, Watch
 from miniflow.backends.interpreter.schedule import WatchedRoutine, WatchedSchedule, unfuse
 from miniflow.compiler.graph import Graph
-from miniflow.compiler.nodes import Call, Launch, Task, Wave, loop_spans, ungrouped
+from miniflow.compiler.nodes import Call, Task, Wave, loop_spans
 from miniflow.core.device import CPU, Device
 from miniflow.core.errors import DeviceError, MiniflowError
 from miniflow.jit.language import SharedOut
 from miniflow.jit.tensor import Storage
 from miniflow.jit.tree import Buffer, Routine
 
-_unwatched: WeakSet[Storage] = WeakSet()  # what Python writes or a loop fills, which counts as written
 
+def _unwatched(graph: Graph) -> set[Storage]:
+    """The storages that count as written, since a tape cannot tell.
 
-def note_calls(graph: Graph) -> Graph:
-    """A pass that changes nothing: tapes do not see the calls between them."""
-    _unwatched.update(storage for node in graph.nodes if isinstance(node, Call) for storage in node.writes)
-    return graph
-
-
-def note_loops(graph: Graph) -> Graph:
-    """Another: nor do they see that a task runs again, and goes on filling the same tensor."""
+    It sees neither what Python writes, nor that a task in a loop goes on filling the same tensor.
+    """
+    storages = {storage for node in graph.nodes if isinstance(node, Call) for storage in node.writes}
     for start, end in loop_spans(graph.nodes):
-        for launch in (node for node in ungrouped(graph.nodes[start:end]) if isinstance(node, Launch)):
-            _unwatched.update(o.storage for o in launch.operands if o.role is SharedOut)
-    return graph
+        tasks = (task for node in graph.nodes[start:end] if isinstance(node, Wave) for task in node.tasks)
+        operands = (operand for task in tasks if task.group for operand in task.group.operands)
+        storages.update(operand.storage for operand in operands if operand.role is SharedOut)
+    return storages
 
 
 def refuse_calls(graph: Graph) -> Graph:
@@ -51,15 +47,18 @@ class Interpreter(Backend):
     schedule = WatchedSchedule
 
     def __init__(self, kind: str = "cpu") -> None:
-        self.device, self.passes = CPU, (unfuse, note_loops, note_calls)
+        self.device, self.passes = CPU, (unfuse,)
         if kind != "cpu":
-            self.device, self.passes = Device(), (unfuse, note_loops, refuse_calls)
+            self.device, self.passes = Device(), (unfuse, refuse_calls)
             self.device.kind = kind
-        self.first_user: dict[Storage, Task] = {}  # in a plan: it finds a temporary or a result unwritten
-        self.written: dict[Storage, np.ndarray] = {}
+        self.first_user: dict[Storage, Task] = {}  # in a plan, the task that finds it all unwritten
+        self.written: dict[Storage, np.ndarray] = {}  # a flag for each element
+        self.unwatched: set[Storage] = set()
 
-    def for_plan(self) -> Backend:
-        return Interpreter(self.device.kind)
+    def for_plan(self, graph: Graph) -> Backend:
+        interpreter = Interpreter(self.device.kind)
+        interpreter.unwatched = _unwatched(graph)
+        return interpreter
 
     def source(self, routine: Routine) -> str:
         assert isinstance(routine, WatchedRoutine)
@@ -67,25 +66,23 @@ class Interpreter(Backend):
 
     def tape(self, waves: Sequence[Wave], frame: Frame) -> Callable[[], object]:
         """The routines that compute sizes hold no body, and are left to the CPU's back end."""
-        steps: list[Callable[[], object]] = []
+        runners: list[Callable[[], object]] = []
         for watched, alike in groupby(waves, lambda wave: isinstance(wave.tasks[0].routine, WatchedRoutine)):
             if watched:
-                steps += [Step(self, task, frame) for wave in alike for task in wave.tasks]
+                runners += [TaskRunner(self, task, frame) for wave in alike for task in wave.tasks]
             else:
-                steps.append(backends.find("cpu").tape([*alike], frame))
-        return Tape(steps, frame)
+                runners.append(backends.find("cpu").tape([*alike], frame))
+        return Tape(runners, frame)
 
     def written_of(self, storage: Storage, task: Task, size: int) -> np.ndarray:
-        if storage.kind not in ("temporary", "result") or storage in _unwatched:
+        if storage.kind not in ("temporary", "result") or storage in self.unwatched:
             return np.ones(size, bool)
         known = np.zeros(0, bool) if self.first_user[storage] is task else self.written[storage]
         self.written[storage] = np.pad(known, (0, size - len(known))) if size > len(known) else known
         return self.written[storage]
 
 
-class Step:
-    """Runs one task."""
-
+class TaskRunner:
     def __init__(self, interpreter: Interpreter, task: Task, frame: Frame) -> None:
         assert isinstance(task.routine, WatchedRoutine)
         self.interpreter, self.task, self.routine, self.words = interpreter, task, task.routine, frame.memory
@@ -128,22 +125,22 @@ class Step:
 
 
 class Tape:
-    def __init__(self, steps: list[Callable[[], object]], frame: Frame) -> None:
-        self.steps, self.words, self.next = steps, frame.memory, 0
+    def __init__(self, runners: list[Callable[[], object]], frame: Frame) -> None:
+        self.runners, self.words, self.next = runners, frame.memory, 0
 
     def __call__(self) -> None:
         """Unlike other back ends, this one can fail while it changes the state, so it must undo that."""
-        watched = [step for step in self.steps if isinstance(step, Step)]
+        watched = [runner for runner in self.runners if isinstance(runner, TaskRunner)]
         try:
-            for number in range(self.next if self.words[RESUME] else 0, len(self.steps)):
-                self.steps[number]()
+            for number in range(self.next if self.words[RESUME] else 0, len(self.runners)):
+                self.runners[number]()
                 if self.words[FAILURE]:
                     self.next = number  # the CPU's tape then resumes within itself
                     return
         except BaseException:
-            for values, before in reversed([change for step in watched for change in step.state]):
+            for values, before in reversed([change for runner in watched for change in runner.state]):
                 values[:] = before
             raise
         finally:
-            for step in watched:
-                step.state.clear()
+            for runner in watched:
+                runner.state.clear()
