@@ -40,12 +40,17 @@ def integer_remainder(x: int, y: int) -> int:
 
 
 def _widener(ctx: jit.Context) -> jit.Tensor | None:
-    """For float32 on a CPU, a float64 1. With its digits, formulas that vectorise can replace libm."""
+    """A float64 1 for a float32 kernel on a CPU, and otherwise None.
+
+    A body multiplies by it to compute in float64, where a formula that vectorises is as exact as libm.
+    """
     return ctx.constant(1, "float64") if ctx.on_host and ctx.input("X").dtype == "float32" else None
 
 
 def register_widened(op: Op, body: Function) -> None:
-    jit.kernel(op)(lambda ctx: body(_widener(ctx), ctx.input("X"), ctx.input("Y"), out=ctx.output("Out")))
+    @jit.kernel(op)
+    def kernel(ctx: jit.Context) -> None:
+        body(_widener(ctx), ctx.input("X"), ctx.input("Y"), out=ctx.output("Out"))
 
 
 @jit.helper
@@ -111,7 +116,7 @@ def multiplied_out(x: float, count: int) -> float:
 
 @jit.per_element
 def simple_power(x: float, exponent: tuple[float]) -> float:
-    """For a whole exponent, or one half, which the tuple makes a constant."""
+    """A power whose exponent is whole, or plus or minus a half. The tuple makes the exponent a constant."""
     base, count = (math.sqrt(x), 1) if abs(exponent[0]) == 0.5 else (x, int(abs(exponent[0])))
     return multiplied_out(base if exponent[0] >= 0 else 1.0 / base, count)
 
@@ -151,7 +156,7 @@ def log1p(x: float) -> float:
     return math.log1p(x)
 
 
-register_elementwise(ops.where, where, (*FLOATS, "bool"))  # without floats, Condition gives the key
+register_elementwise(ops.where, where, (*FLOATS, "bool"))  # without floats, Condition picks the kernel
 register_elementwise(ops.elementwise_max, maximum, NUMBERS)
 register_elementwise(ops.elementwise_min, minimum, NUMBERS)
 register_widened(ops.elementwise_floordiv, quotient)

@@ -29,7 +29,7 @@ from miniflow.ops import attention as ops
 def mask_and_maximize(
     scores: View, rows: int, low: int, high: int, tops: View, new_tops: View, heads: Heads, tiling: Tiling
 ) -> None:
-    """Hide a lane's scores outside `lane + low` to `lane + high`, and find each strip's new top."""
+    """Mask a lane's scores outside `lane + low` to `lane + high`, and update each strip's maximum."""
     for strip in prange(tiling.strips):
         begin, end = strip_of(len(scores), strip, tiling)
         for left in range(0, rows, tiling.lanes):
@@ -61,7 +61,11 @@ def attend(
     heads: Heads,
     tiling: Tiling,
 ) -> None:
-    """A running softmax. Each strip has its own sums, and its own copy of the tops and of their decay."""
+    """An online softmax: `tops` holds each query's greatest score so far, and `sums` its total weight.
+
+    When a block raises the maximum, `decay` scales down what was summed before. Each strip has its own sums,
+    and its own copy of the maxima and of the decay.
+    """
     tile, strips, width, at = tiling.tile, tiling.strips, heads.value_width, position() & -tiling.tile
     rows = min(tile, length() - at)
     start, stop = max(at - heads.back, 0), min(len(k), at + rows + heads.ahead)
@@ -72,11 +76,8 @@ def attend(
         tops, sums = fill(local(strips, tile), strips, -inf), fill(local(strips, tile), strips, 0.0)
         total = fill(local(tile, width), rows, 0.0)
         for first in range(start, stop, tiling.block):
-            count, low, high = (
-                min(tiling.block, stop - first),
-                at - first - heads.back,
-                at - first + heads.ahead,
-            )
+            count = min(tiling.block, stop - first)
+            low, high = at - first - heads.back, at - first + heads.ahead
             keys = of_head(k, first, count, head // heads.group, heads.key_width)
             dot(keys, queries, scores[:count, : columns_for(rows, tiling)])
             mask_and_maximize(scores[:count], rows, low, high, tops, new_tops, heads, tiling)
@@ -100,7 +101,7 @@ def attend(
                 for d in lanes(width):
                     total[i, d] *= decay[0, i]
             values = of_head(v, first, count, head // heads.group, width)
-            add_visible(scores[:count, :rows], True, values, total[:rows], width, low, high, heads, tiling)
+            add_visible(scores[:count, :rows], True, values, total[:rows], width, (low, high), heads, tiling)
         for i in prange(rows):
             whole = sums[0, i]
             for strip in range(1, strips):

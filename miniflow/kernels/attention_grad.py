@@ -1,4 +1,4 @@
-"""Attention's gradient, which makes the weights again. `attention_tiles` explains the scheme.
+"""Attention's gradient, which computes the weights again. `attention_tiles` explains the scheme.
 
 One pass has tiles of keys. A second, with tiles of queries, gives Q's gradient unless the first can.
 """
@@ -90,9 +90,11 @@ def attend_grad(
     tiling: Tiling,
     of_queries: bool,
 ) -> None:
-    """One side is (K, V) and the other (Q, Out's gradient).
+    """One pass of the gradient: each tile of its own side meets the other side in blocks.
 
-    Unless the work is shared `by_tile`, one row takes all tiles of a head, and also adds to `d_other`.
+    With `of_queries` its own side is Q and Out's gradient, and the other is K and V; otherwise they swap.
+    With `by_tile`, each tile of each head is an item of work. Otherwise one item takes all tiles of a head,
+    so it can also add to `d_other` without a race.
     """
     tile, key_width, value_width = tiling.tile, heads.key_width, heads.value_width
     back, ahead = (heads.back, heads.ahead) if of_queries else (heads.ahead, heads.back)
@@ -137,27 +139,14 @@ def attend_grad(
                                 d_score = weight * (d_scores[o, lane] * kept - mean) * scale
                                 weights[o, lane] = 0.0 if hidden else weight * kept
                                 d_scores[o, lane] = 0.0 if hidden else d_score
+                band, shares, slopes = (low, high), weights[:count, :rows], d_scores[:count, :rows]
                 if d_own is not None:
-                    add_visible(
-                        d_scores[:count, :rows], True, block, total, key_width, low, high, heads, tiling
-                    )
+                    add_visible(slopes, True, block, total, key_width, band, heads, tiling)
                 if d_values is not None:
-                    add_visible(
-                        weights[:count, :rows],
-                        True,
-                        value_block,
-                        value_total,
-                        value_width,
-                        low,
-                        high,
-                        heads,
-                        tiling,
-                    )
+                    add_visible(shares, True, value_block, value_total, value_width, band, heads, tiling)
                 if d_other is not None and not by_tile:
                     d_block = of_head(d_other, other_start[0] + first, count, other_head, key_width)
-                    add_visible(
-                        d_scores[:count, :rows], False, keys, d_block, key_width, -high, -low, heads, tiling
-                    )
+                    add_visible(slopes, False, keys, d_block, key_width, (-high, -low), heads, tiling)
 
 
 def _is_dominant(longest: int, rows: int, heads: int) -> int:
@@ -167,47 +156,23 @@ def _is_dominant(longest: int, rows: int, heads: int) -> int:
 
 @jit.kernel(ops.sequence_attention.grad)
 def sequence_attention_grad(ctx: jit.Context) -> None:
-    (q, k, v), (seed, scale, heads, tiling), (d_q, d_k, d_v) = (
-        inputs(ctx),
-        settings(ctx),
-        map(ctx.grad, "QKV"),
-    )
-    out, means = ctx.input("Out"), ctx.temporary([q.rows, heads.number], q.dtype)
-    mean_weight_grad(out, d_out := ctx.grad("Out").reshape(*out.dims), means, heads)
-    common, starts, by_tile = (ctx.input("Norms"), means, seed, scale, heads, tiling), None, None
-    if d_q and ctx.on_host:  # a GPU always needs more items than there are heads
-        by_tile = k.rows.derive(_is_dominant, k.rows.longest, k.rows, as_dim(heads.number // heads.group))
+    q, k, v = inputs(ctx)
+    seed, scale, heads, tiling = settings(ctx)
+    out, d_q, d_k, d_v = ctx.input("Out"), ctx.grad("Q"), ctx.grad("K"), ctx.grad("V")
+    d_out, means = ctx.grad("Out").reshape(*out.dims), ctx.temporary([q.rows, heads.number], q.dtype)
+    mean_weight_grad(out, d_out, means, heads)
+
+    # On a CPU the first pass also gives Q's gradient, unless a run finds that it must share out the tiles.
+    # A GPU always shares them out, since it needs more items than there are heads.
+    two_passes = starts = None
+    if d_q and ctx.on_host:
+        two_passes = k.rows.derive(_is_dominant, k.rows.longest, k.rows, as_dim(heads.number // heads.group))
         copy(0.0, out=d_q)
-    if by_tile or seed:
+    if two_passes or seed:
         first_row(starts := ctx.temporary([q.rows.parent], "int64"), over=q.rows)
-    attend_grad(
-        k,
-        v,
-        q,
-        d_out,
-        d_k,
-        d_v,
-        by_tile and d_q,
-        starts,
-        by_tile or True,
-        *common,
-        False,
-        over=k.rows,
-        cost=cost_against(q),
-    )
-    attend_grad(
-        q,
-        d_out,
-        k,
-        v,
-        d_q,
-        None,
-        None,
-        None,
-        True,
-        *common,
-        True,
-        over=q.rows,
-        cost=cost_against(k),
-        when=by_tile,
-    )
+
+    common = ctx.input("Norms"), means, seed, scale, heads, tiling
+    by_keys = k, v, q, d_out, d_k, d_v, two_passes and d_q, starts, two_passes or True
+    by_queries = q, d_out, k, v, d_q, None, None, None, True
+    attend_grad(*by_keys, *common, of_queries=False, over=k.rows, cost=cost_against(q))
+    attend_grad(*by_queries, *common, of_queries=True, over=q.rows, cost=cost_against(k), when=two_passes)

@@ -35,7 +35,7 @@ ON_GPU = {"float32": Tiling(32, 32, 64, 8), "float64": Tiling(16, 16, 64, 8)}
 
 @dataclass(frozen=True)
 class Heads:
-    """What a body is compiled for."""
+    """The constants that attention's bodies are compiled with."""
 
     number: int  # of query heads
     group: int  # of these, that share one head of keys and values
@@ -75,7 +75,10 @@ def columns_for(rows: int, tiling: Tiling) -> int:
 
 @jit.helper
 def transposed(x: View, width: int, tiling: Tiling) -> View:
-    """A tile's rows as columns. A CPU copies them, and fills up with the last; a GPU's `dot` does its own."""
+    """The transpose of a tile.
+
+    A CPU copies it, and repeats the last row to fill a vector. A GPU's `dot` makes its own copy.
+    """
     if not tiling.on_host:
         return x.T
     out, columns = local(width, tiling.tile), columns_for(len(x), tiling)
@@ -104,6 +107,7 @@ def fill(x: View, rows: int, value: float) -> View:
 
 @jit.helper
 def all_finite(x: View, width: int, tiling: Tiling) -> bool:
+    """Zero times an infinity or a NaN is NaN, which shows in the sum."""
     spoilt = 0.0
     if tiling.on_host:
         for j in lanes(width):
@@ -122,16 +126,16 @@ def add_visible(
     values: View,
     out: View,
     width: int,
-    low: int,
-    high: int,
+    band: tuple[int, int],
     heads: Heads,
     tiling: Tiling,
 ) -> None:
-    """`out += weights @ values`, where row i sees the values from `i + low` to `i + high`, both included.
+    """`out += weights @ values`, where row i sees the values from `i + band[0]` to `i + band[1]`, inclusive.
 
     The other weights are zero, but zero times a NaN or an infinity would still show it. `flipped` weights
     have a column for each row of `out`.
     """
+    low, high = band
     hides = heads.masked and (high < len(values) or low + len(out) > 0)
     if hides and not all_finite(values, width, tiling):
         for i in prange(len(out)):

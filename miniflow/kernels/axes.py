@@ -1,4 +1,4 @@
-"""Kernels that move or convert elements, and the means for other kernels to work along any axis."""
+"""Kernels that move or convert elements, and helpers that let other kernels work along any axis."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +16,7 @@ from miniflow.jit.standard import copy, truncate
 from miniflow.kernels.basic import view
 from miniflow.ops import axes as ops
 
-STRIP = 256
+STRIP = 256  # elements of a column that one item of a transpose moves
 
 jit.kernel(ops.stop_gradient, DTYPES)(view)
 jit.kernel(ops.drop_lod, DTYPES)(view)
@@ -56,7 +56,10 @@ def swap_blocks(x: Shared, out: Out, first: int, second: int, inner: int) -> Non
 
 @jit.per_row
 def swap_strip(x: Shared, out: SharedOut, first: int, second: int) -> None:
-    """The same without `inner`. An item is a strip of a column, so that the next finds its lines cached."""
+    """`swap_blocks` for an `inner` of 1. An item moves a strip of one column.
+
+    The next item moves the strip beside it, and so finds the same lines in the cache.
+    """
     band, j, bands = row() // max(second, 1), row() % max(second, 1), (first + STRIP - 1) // STRIP
     start, top = band // max(bands, 1) * first * second, band % max(bands, 1) * STRIP
     for i in lanes(top, min(top + STRIP, first)):
@@ -68,7 +71,10 @@ def _strips(outer: int, first: int, second: int) -> int:
 
 
 def _swaps(dims: Sequence[Dim], perm: Sequence[int]) -> Iterator[list[Dim]]:
-    """A transpose as swaps of neighbouring runs of axes. Most take one, and moving a size of 1 takes none."""
+    """Break a transpose into swaps of neighbouring runs of axes, and give the sizes for `swap_blocks`.
+
+    Most transposes need one swap. Moving an axis of size 1 needs none.
+    """
     order = list(range(len(perm)))
     for place in range(len(perm)):
         start = order.index(perm[place])
@@ -103,7 +109,11 @@ def permute(
 def rows_along(
     ctx: jit.Context, axes: Sequence[int], reads: Sequence[Any], writes: Sequence[Any]
 ) -> Iterator[list[Any]]:
-    """Tensors of one rank as matrices whose rows run along `axes`; None stays None."""
+    """Give `reads` and then `writes` as matrices whose rows run along `axes`. None stays None.
+
+    All the tensors have the same rank. If `axes` are not the last ones, the inputs are transposed before the
+    block, and the outputs are transposed back after it.
+    """
     dims = next(tensor for tensor in reads if tensor).dims
     axes = [axis % len(dims) for axis in axes]
     kept = [axis for axis in range(len(dims)) if axis not in axes]
@@ -118,11 +128,12 @@ def rows_along(
 
 
 def as_sequences(x: jit.Tensor, run: range, *reduced: jit.Tensor) -> list[jit.Tensor]:
-    """`x` as sequences along a run of its axes, then tensors with a row for each sequence."""
+    """View `x` as sequences that run along these axes, and each of `reduced` as a row for each sequence."""
     parts = x.dims[: run.start], x.dims[run.start : run.stop], x.dims[run.stop :]
     count, length, width = (product(dims).dense for dims in parts)
-    keeper = count if count.size is None else length  # a fixed Dim lives for ever, and so would what it keeps
-    rows = keeper.derive(equal_lengths, count, length, parent=count)
+    # A Dim caches the Dims derived from it, and a fixed Dim is never freed. So prefer one that is not fixed.
+    owner = count if count.size is None else length
+    rows = owner.derive(equal_lengths, count, length, parent=count)
     return [x.reshape(rows, width), *(tensor.reshape(count, width) for tensor in reduced)]
 
 

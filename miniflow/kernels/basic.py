@@ -32,7 +32,8 @@ def add_n(ctx: jit.Context) -> None:
         return
     total = terms[0]
     for term in terms[1:]:
-        add(total, term, out=(total := ctx.temporary(out.dims, out.dtype)))
+        before, total = total, ctx.temporary(out.dims, out.dtype)
+        add(before, term, out=total)
     ctx.alias("Out", total)
 
 

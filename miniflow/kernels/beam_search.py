@@ -60,7 +60,7 @@ def choose(logs: Shared, scores: In, live: In, end_id: int, best: Out, parents: 
 def extend(
     parent: In, id: In, sizes: Shared, start_id: int, end_id: int, size: Out, last: Out, live: Out, count: Sum
 ) -> None:
-    """Rows that are not live go on through the step too, so they get an id that it knows."""
+    """Add the chosen id to a hypothesis. The step also runs on ended rows, so those get `start_id`."""
     goes_on = id[0] != NO_ID and id[0] != end_id
     size[0], last[0] = sizes[parent[0]] + (id[0] != NO_ID), id[0] if goes_on else start_id
     live[0] = int(goes_on)
@@ -90,6 +90,10 @@ def trace_back(place: SeqIn, steps: Shared, parents: Shared, ids: Shared, out: O
             left -= 1
             out[left] = ids[time, at]
         at = parents[time, at]
+
+
+def _same(size: int) -> int:
+    return size
 
 
 def _only(counts: Offsets) -> int:
@@ -128,27 +132,14 @@ def beam_search(ctx: jit.Context) -> None:
         cost = product([beam_size, logs.width, 4])
         choose(logs, *by_source(scores, live), end_id, *by_source(best, parents, ids), cost=cost)
         chosen = [*map(Selection(ctx, parents).take, next_states)]
-        extend(
-            parents,
-            ids,
-            sizes,
-            start_id,
-            end_id,
-            next_sizes,
-            last,
-            live,
-            count := ctx.temporary([1], "int64"),
-        )
+        live_count = ctx.temporary([1], "int64")
+        extend(parents, ids, sizes, start_id, end_id, next_sizes, last, live, live_count)
         note(parents, ids, time, all_parents, all_ids, steps)
         for value, state in zip([*chosen, best, next_sizes], [*states, scores, sizes], strict=True):
             copy(value, out=state)
-        repeat.more = Dim.computed(_only, count)
+        repeat.more = Dim.computed(_only, live_count)
 
     length_if_found(*by_source(sizes, scores), out=lengths)
     found = ctx.output("Scores")
     list_found(*by_source(scores), beam_size, found, places := ctx.temporary(found.dims, "int64"))
     trace_back(places, steps, all_parents, all_ids, ctx.output("Ids"))
-
-
-def _same(size: int) -> int:
-    return size

@@ -35,7 +35,8 @@ def clip_by_global_norm(ctx: jit.Context) -> None:
     x, out = ctx.input("X"), ctx.output("Out")
     norm = ctx.input("Norm").reshape()
     if (norm.dtype, x.dtype) == ("float32", "float64"):
-        copy(norm, out=(norm := ctx.temporary([], "float64")))
+        copy(norm, out=(wide := ctx.temporary([], "float64")))
+        norm = wide
     shrinkage(norm, ctx.attr("clip_norm"), out=(factor := ctx.temporary([], x.dtype)))
     if rows := ctx.sparse(x):
         ctx.set_sparse(out, scaled_rows(ctx, rows, factor))

@@ -12,6 +12,7 @@ from miniflow.ops import concat as ops
 
 @jit.helper
 def put(part: View, first: int, whole: View) -> None:
+    """Copy all elements of `part` into `whole`, from its element `first` on."""
     for i in lanes(part.size):
         whole[first + i] = part[i]
 
@@ -62,7 +63,9 @@ def _placed(ctx: jit.Context, parts: list[jit.Tensor]) -> Iterator[tuple[jit.Ten
     starts = None
     for part in parts:
         yield part, starts
-        advance(starts, starts := ctx.temporary([part.rows.parent], "int64"), over=part.rows)
+        ends = ctx.temporary([part.rows.parent], "int64")
+        advance(starts, ends, over=part.rows)
+        starts = ends
 
 
 @jit.per_sequence

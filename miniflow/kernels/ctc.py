@@ -24,7 +24,7 @@ STATE_COST = 16  # the work of one label in one frame, in elements
 
 @jit.per_row
 def normalize(logits: In, normalizer: Out) -> None:
-    """Two numbers that, taken from a logit in turn, leave its log-probability."""
+    """Write the two numbers to subtract from a logit, one after the other, to get its log-probability."""
     shift, total = softmax(logits, None)
     normalizer[0], normalizer[1] = shift, log_of_total(total)
 

@@ -79,7 +79,7 @@ def zero_masked(x: In, out: InOut) -> None:
 def sequence_softmax(ctx: jit.Context) -> None:
     x, out = ctx.input("X"), ctx.output("Out")
     if x.width.size != 1:
-        softmax_columns(x, out, False)
+        softmax_columns(x, out, logarithm=False)
         return
     library()  # so that its absence is found while planning
     ctx.call(_each_sequence, ctx.device, "cudnnSoftmaxForward", x.rows.offsets, x, out, writes=[out])
@@ -90,7 +90,7 @@ def sequence_softmax(ctx: jit.Context) -> None:
 def sequence_softmax_grad(ctx: jit.Context) -> None:
     out, d_out, d_x = ctx.input("Out"), ctx.grad("Out"), ctx.grad("X")
     if out.width.size != 1:
-        softmax_columns_grad(out, d_out, d_x, False)
+        softmax_columns_grad(out, d_out, d_x, logarithm=False)
         return
     ctx.call(
         _each_sequence, ctx.device, "cudnnSoftmaxBackward", out.rows.offsets, out, d_out, d_x, writes=[d_x]

@@ -51,7 +51,7 @@ def _span(depth: int, parts: int) -> int:
 def by_gpu_tiles(
     ctx: jit.Context, x: jit.Tensor, y: jit.Tensor, out: jit.Tensor, depth: Dim, given: Operands
 ) -> None:
-    """Takes what `by_tiles` does."""
+    """The arguments are those of `by_tiles`."""
     stacks, rows, columns = out.dims
     tiles = sized(tile_count, stacks, rows, columns, as_dim(TILE), as_dim(TILE))
     splits = tiles.size is not None and 2 * tiles.size <= BLOCKS and (depth.size is None or depth.size > 1024)

@@ -19,7 +19,7 @@ from miniflow.ops import indexing as ops
 
 @dataclass(frozen=True)
 class Fixed:
-    """What a body is compiled for. It sees a row as blocks, one for each entry of the indexed axis."""
+    """The constants of an indexing body. It sees a row as blocks, one for each entry of the indexed axis."""
 
     size: int | None = None  # of a block, if that is known
     step: int = 1
@@ -141,7 +141,10 @@ def take(ctx: jit.Context) -> None:
 
 @jit.kernel(ops.take.grad)
 def take_grad(ctx: jit.Context) -> None:
-    gather_grad(ctx) if _takes_rows(ctx, ctx.grad("X")) else ctx.derive()  # rows get a sparse gradient
+    if _takes_rows(ctx, ctx.grad("X")):
+        gather_grad(ctx)  # a sparse gradient
+    else:
+        ctx.derive()
 
 
 @jit.kernel(ops.scatter_add, NUMBERS)

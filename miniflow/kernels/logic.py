@@ -47,7 +47,7 @@ def logical_or(x: bool, y: bool) -> bool:
 
 
 @jit.per_element
-def negation(x: bool) -> bool:
+def logical_not(x: bool) -> bool:
     return not x
 
 
@@ -59,8 +59,4 @@ register_elementwise(ops.greater_than, greater_than, NUMBERS)
 register_elementwise(ops.greater_equal, greater_equal, NUMBERS)
 register_elementwise(ops.logical_and, logical_and, ["bool"])
 register_elementwise(ops.logical_or, logical_or, ["bool"])
-
-
-@jit.kernel(ops.logical_not, ["bool"])
-def logical_not(ctx: jit.Context) -> None:
-    negation(ctx.input("X"), out=ctx.output("Out"))
+register_elementwise(ops.logical_not, logical_not, ["bool"])

@@ -20,7 +20,10 @@ START, STOP, SEQUENCE = range(3)  # the columns that describe a piece
 
 @jit.helper
 def own_pieces(size: int) -> tuple[int, int]:
-    """The range of a long sequence's pieces. Two places for every `size` rows are always enough."""
+    """Which rows of the table of pieces belong to this long sequence.
+
+    The table has two rows for every `size` rows of the batch, so the ranges of two sequences never overlap.
+    """
     first = 2 * row() // max(size, 1)
     return first, first + (length() + size - 1) // max(size, 1)
 
@@ -49,7 +52,7 @@ def _places(rows: int, size: int) -> int:
 
 
 def _pieces(ctx: jit.Context, rows: Dim, size: int) -> tuple[jit.Tensor, Dim]:
-    """The pieces of sequences longer than `size`, among empty ones; and whether there are any."""
+    """The table of pieces, and whether any sequence is longer than `size`. Unused rows are empty pieces."""
     any_long = rows.derive(_exceeds, rows.longest, as_dim(size))
     pieces = ctx.temporary([rows.derive(_places, rows, as_dim(size)), 3], "int64")
     empty_pieces(out=pieces, when=any_long)
@@ -58,7 +61,7 @@ def _pieces(ctx: jit.Context, rows: Dim, size: int) -> tuple[jit.Tensor, Dim]:
 
 
 def _flat(*tensors: jit.Tensor) -> list[jit.Tensor]:
-    """Each as one row, which earns a piece the largest team."""
+    """View each tensor as one row. The back end gives wide rows its largest team of threads."""
     return [tensor.reshape(1, tensors[0].size) for tensor in tensors]
 
 

@@ -22,11 +22,12 @@ def seed_of_step(seed: int, time: int) -> int:
 
 
 def slot(ctx: jit.Context, name: str) -> list[jit.Tensor]:
+    """The inputs in a slot that may be absent."""
     return ctx.inputs(name) if ctx.has_input(name) else []
 
 
 def seeds_at(ctx: jit.Context, time: Dim) -> list[jit.Tensor]:
-    """What the step's random ops draw from."""
+    """The seeds for the step's random ops, which differ at each `time`."""
     seeds = [ctx.temporary(seed.dims, seed.dtype) for seed in slot(ctx, "Seed")]
     for given, seed in zip(slot(ctx, "Seed"), seeds, strict=True):
         seed_of_step(given, time, out=seed)
@@ -38,14 +39,17 @@ def declare_step(
     step: ops.Step,
     tensors: dict[Variable, jit.Tensor],
     wanted: Iterable[Variable],
-    before: Callable[[Variable], object] = id,
-    after: Callable[[Variable], object] = id,
+    before: Callable[[Variable], None] = lambda _: None,
+    after: Callable[[Variable], None] = lambda _: None,
 ) -> None:
-    """Declare the operations that `wanted` need. The hooks get each one's inputs, and then its outputs."""
+    """Declare the operations that compute `wanted`.
+
+    `before` is called on each input of an operation before it is declared, and `after` on each output.
+    """
     operations, reached = step.program.needed(wanted)
     sized_by = {source for dim in reached if isinstance(dim, Dim) for source in dim.sources}
     for variable in step.program.feeds:
-        if variable in sized_by:  # no operation need read it
+        if variable in sized_by:  # a size depends on it, though no operation may read it
             before(variable)
     for operation in operations:
         for variable in flatten(operation.inputs):
@@ -57,18 +61,16 @@ def declare_step(
 
 @jit.kernel(ops.scan, DTYPES)
 def scan(ctx: jit.Context) -> None:
-    body, xs, depths = (
-        ctx.attr("step"),
-        ctx.inputs("X"),
-        [*ctx.attr("init_depths"), *ctx.attr("outer_depths")],
-    )
+    body, xs = ctx.attr("step"), ctx.inputs("X")
+    depths = [*ctx.attr("init_depths"), *ctx.attr("outer_depths")]
     rows = max((x.rows for x in xs), key=lambda dim: dim.ragged)
     steps, count = Steps(ctx, rows, ctx.attr("reverse"), ctx.attr("backward")), len(slot(ctx, "Init"))
     held = []  # the states and the outer values, in the loop's order
     for index, (given, depth) in enumerate(zip(slot(ctx, "Init") + slot(ctx, "Outer"), depths, strict=True)):
-        if depth is None and index < count:
-            copy(given, out=(given := ctx.temporary(given.dims, given.dtype)))
-        held.append(given if depth is None else steps.take(given, depth))
+        if depth is not None:
+            held.append(steps.take(given, depth))
+        else:  # all sequences share it; the loop overwrites a state, so that needs a copy
+            held.append(_copied(ctx, given) if index < count else given)
     seen = [t if depth is None else steps.prefix(t, depth) for t, depth in zip(held, depths, strict=True)]
 
     step = ops.Step(steps.count, lambda own, depth: steps.level(steps.indices(own, depth).rows, depth))
@@ -114,12 +116,16 @@ def scan(ctx: jit.Context) -> None:
             steps.put(state, ctx.output(f"Final{index}"), depth)
 
 
+def _copied(ctx: jit.Context, tensor: jit.Tensor) -> jit.Tensor:
+    copy(tensor, out=(duplicate := ctx.temporary(tensor.dims, tensor.dtype)))
+    return duplicate
+
+
 def _carry(ctx: jit.Context, values: list[jit.Tensor], states: Sequence[jit.Tensor]) -> None:
-    """Give the states their next values. One that is another state's last is set aside first."""
+    """Give the states their next values. A value that is an earlier state is copied before that changes."""
     for index, value in enumerate(values):
         if any(value.storage is state.storage for state in states[:index]):
-            values[index] = ctx.temporary(value.dims, value.dtype)
-            copy(value, out=values[index])
+            values[index] = _copied(ctx, value)
     for value, state in zip(values, states, strict=True):
         if value.storage is not state.storage:
             copy(value, out=state)

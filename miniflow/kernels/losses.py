@@ -108,16 +108,9 @@ def sigmoid_cross_entropy_grad(ctx: jit.Context) -> None:
     binary_loss_grad(*_binary_inputs(ctx), ctx.grad("Out"), out=(ctx.grad("X"), ctx.grad("Label")))
 
 
-@jit.helper
-def normalizer(x: In, softmax: Any) -> tuple[float, float]:
-    """Write the softmax of a row. Returns (shift, log_total), and its log is `x - shift - log_total`."""
-    shift, total = helpers.softmax(x, softmax)
-    return shift, helpers.log_of_total(total)
-
-
 @dataclass(frozen=True)
 class Labels:
-    """How labels are read."""
+    """The attributes of a cross entropy that say how to read its labels."""
 
     soft: bool
     ignore_index: int
@@ -146,8 +139,8 @@ def checked_label(label: int, classes: int) -> int:
 
 @jit.per_row
 def cross_entropy(x: In, label: In, softmax: Out, loss: Out, weights: Shared, labels: Labels) -> None:
-    shift, log_total = normalizer(x, softmax)
-    total = 0.0
+    shift, weight = helpers.softmax(x, softmax)
+    log_total, total = helpers.log_of_total(weight), 0.0
     if labels.soft or label[0] != labels.ignore_index:
         chosen = 0 if labels.soft else checked_label(label[0], len(x))
         if labels.soft or labels.smoothing:

@@ -46,7 +46,7 @@ def column_softmax_grad(out: In, d_out: In, dot: SeqIn, d_x: Out) -> None:
 
 
 def _along_axis(ctx: jit.Context, *tensors: jit.Tensor) -> tuple[bool, list[jit.Tensor]]:
-    """Whether the axis is in effect the last; and the tensors as rows if it is, else as sequences."""
+    """Whether only sizes of 1 follow the axis; and the tensors, as rows if so and otherwise as sequences."""
     axis = ctx.attr("axis") % len(tensors[0].dims)
     if product(tensors[0].dims[axis + 1 :]) is ONE:
         return True, [tensor.as_rows(axis) for tensor in tensors]

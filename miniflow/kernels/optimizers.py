@@ -105,6 +105,7 @@ def step_listed_rows(
     power2: Shared,
     attrs: Any,
 ) -> None:
+    """Update only the rows that the sparse gradient has."""
     id = ids[row()]
     if is_new(ids):
         step_row(p.row(id), g, row_at(m, id), row_at(v, id), (rate, power1, power2), attrs)
@@ -112,6 +113,7 @@ def step_listed_rows(
 
 @jit.per_row
 def note_places(ids: Shared, places: SharedOut) -> None:
+    """For each row of the table that the sparse gradient has, note where it has it."""
     if is_new(ids):
         places[ids[row()]] = row()
 
@@ -154,8 +156,8 @@ def _condition(ctx: jit.Context) -> jit.Tensor | None:
     return ctx.input("When").reshape() if ctx.has_input("When") else None
 
 
-def update(ctx: jit.Context, op: Op, rule: Any, *moments: str, coasts: bool = False) -> None:
-    """Declare an update. A rule that `coasts` moves a row even when its gradient is zero."""
+def update(ctx: jit.Context, op: Op, rule: Any, *moments: str, has_momentum: bool = False) -> None:
+    """Declare an update. With `has_momentum`, the rule moves a row even when its gradient is zero."""
     param, grad = ctx.output("ParamOut"), ctx.input("Grad")
     attrs = SimpleNamespace(rule=rule, decoupled=False)
     for name in op.attributes:
@@ -164,14 +166,14 @@ def update(ctx: jit.Context, op: Op, rule: Any, *moments: str, coasts: bool = Fa
     m, v, *_ = *map(ctx.output, moments), None, None
     given = map(ctx.optional, ("LearningRate", "Beta1Pow", "Beta2Pow"))
     numbers = [number and number.reshape() for number in given]
-    rows, sweeps = ctx.sparse(grad), not attrs.lazy and (coasts or attrs.weight_decay)
-    due = _condition(ctx)
-    if due or not rows or (sweeps and param.narrow):
-        # Rows that end in a part-filled vector make one long loop, or each store would stall the next load.
+    rows, due = ctx.sparse(grad), _condition(ctx)
+    moves_all_rows = not attrs.lazy and (has_momentum or attrs.weight_decay)
+    if due or not rows or (moves_all_rows and param.narrow):
+        # Flatten rows that end in a partial vector, since its masked store would stall the next row's load.
         dims = [param.size] if (param.width.size or 0) % WIDE else param.dims
         p, g, first, second = (tensor and tensor.reshape(*dims) for tensor in (param, grad, m, v))
         (partial(step_if, due) if due else step)(p, g, first, second, *numbers, attrs, out=(p, first, second))
-    elif sweeps:
+    elif moves_all_rows:
         ids, sums = merged(ctx, rows, param)
         copy(-1, out=(places := ctx.temporary([param.rows], "int32")))
         note_places(ids, places, over=ids.rows)
@@ -190,7 +192,7 @@ def sgd(ctx: jit.Context) -> None:
 
 @jit.kernel(ops.momentum)
 def momentum(ctx: jit.Context) -> None:
-    update(ctx, ops.momentum, momentum_rule, "VelocityOut", coasts=True)
+    update(ctx, ops.momentum, momentum_rule, "VelocityOut", has_momentum=True)
 
 
 @jit.kernel(ops.adagrad)
@@ -205,7 +207,7 @@ def next_power(power: float, beta: float, due: bool | None) -> float:
 
 @jit.kernel(ops.adam)
 def adam(ctx: jit.Context) -> None:
-    update(ctx, ops.adam, adam_rule, "Moment1Out", "Moment2Out", coasts=True)
+    update(ctx, ops.adam, adam_rule, "Moment1Out", "Moment2Out", has_momentum=True)
     for slot, beta in (("Beta1PowOut", "beta1"), ("Beta2PowOut", "beta2")):
         next_power(ctx.output(slot), ctx.attr(beta), _condition(ctx), out=ctx.output(slot))
 

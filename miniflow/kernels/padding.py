@@ -8,7 +8,7 @@ from miniflow.core.dtypes import DTYPES, INTS
 from miniflow.core.lod import equal_lengths
 from miniflow.jit import In, Out, lanes
 from miniflow.jit.tensor import WIDE
-from miniflow.kernels.concat import advance
+from miniflow.kernels.positions import count_rows
 from miniflow.kernels.sequence_edit import shift
 from miniflow.ops import padding as ops
 
@@ -22,12 +22,12 @@ def _as_sequences(padded: Any) -> Any:
 def sequence_pad(ctx: jit.Context) -> None:
     x, fill = ctx.input("X"), ctx.input("PadValue")
     shift(x, _as_sequences(ctx.output("Out")), fill=fill.reshape(ONE, fill.size))
-    advance(None, ctx.output("Length"), over=x.rows)
+    count_rows(ctx.output("Length"), over=x.rows)
 
 
 @jit.kernel(ops.sequence_pad.grad)
 def sequence_pad_grad(ctx: jit.Context) -> None:
-    shift(_as_sequences(ctx.grad("Out")), ctx.grad("X"))  # one pass, where a derived one clears and then adds
+    shift(_as_sequences(ctx.grad("Out")), ctx.grad("X"))  # a derived gradient would take two passes
     ctx.derive("PadValue")
 
 

@@ -57,9 +57,9 @@ def sequence_shift(ctx: jit.Context) -> None:
 
 
 @jit.per_sequence
-def running_sum(x: In, out: Out, reverse: bool, rounds: bool) -> None:
-    """Where sums are rounded, short runs of rows are added with compensation, so no error builds up."""
-    zero = 0.0 if rounds else 0
+def running_sum(x: In, out: Out, reverse: bool, is_float: bool) -> None:
+    """Floats are summed in short runs, whose totals are added with compensation. So no error builds up."""
+    zero = 0.0 if is_float else 0
     for j in lanes(x.width):
         before, lost = zero, zero
         for first in range(0, len(x), RUN):
@@ -68,7 +68,7 @@ def running_sum(x: In, out: Out, reverse: bool, rounds: bool) -> None:
                 t = len(x) - 1 - step if reverse else step
                 run += x[t, j]
                 out[t, j] = before + run
-            before, lost = add_exactly(before, lost, run) if rounds else (before + run, zero)
+            before, lost = add_exactly(before, lost, run) if is_float else (before + run, zero)
 
 
 @jit.kernel(ops.sequence_cumsum, NUMBERS)

@@ -36,7 +36,10 @@ def random_word(seed: int, index: int) -> int:
 
 
 def seed_of(ctx: jit.Context) -> tuple[jit.Tensor, int]:
-    """An op's Seed, and the bits to flip in it: ranks that train one model share the seed, but not draws."""
+    """An op's Seed, and the bits to flip in it.
+
+    Ranks that train one model have the same seed. Each flips other bits, so that their draws differ.
+    """
     together = ctx.operations[0].op is c_sync_state
     return ctx.input("Seed").reshape(), world().rank << 40 if together else 0
 

@@ -26,13 +26,19 @@ def log_softmax_grad(out: In, d_out: In, d_x: Out) -> None:
 @jit.kernel(ops.sequence_log_softmax)
 def sequence_log_softmax(ctx: jit.Context) -> None:
     x, out = ctx.input("X"), ctx.output("Out")
-    log_softmax_sequence(x, out) if x.width.size == 1 else softmax_columns(x, out, True)
+    if x.width.size == 1:
+        log_softmax_sequence(x, out)
+    else:
+        softmax_columns(x, out, logarithm=True)
 
 
 @jit.kernel(ops.sequence_log_softmax.grad)
 def sequence_log_softmax_grad(ctx: jit.Context) -> None:
-    tensors = ctx.input("Out"), ctx.grad("Out"), ctx.grad("X")
-    log_softmax_grad(*tensors) if tensors[0].width.size == 1 else softmax_columns_grad(*tensors, True)
+    out, d_out, d_x = ctx.input("Out"), ctx.grad("Out"), ctx.grad("X")
+    if out.width.size == 1:
+        log_softmax_grad(out, d_out, d_x)
+    else:
+        softmax_columns_grad(out, d_out, d_x, logarithm=True)
 
 
 @jit.helper

@@ -7,13 +7,13 @@ from math import inf, isnan, log
 from miniflow import jit
 from miniflow.core.dims import ONE, Dim, product
 from miniflow.core.dtypes import FLOATS, NUMBERS
-from miniflow.jit import In, Out, SeqSum, lanes
+from miniflow.jit import In, Out, lanes
 from miniflow.jit.standard import copy
 from miniflow.jit.tensor import MAX_LOCAL
 from miniflow.kernels.axes import as_sequences, rows_along
 from miniflow.kernels.elementwise import divide, multiply
 from miniflow.kernels.maxima import pool_max
-from miniflow.kernels.sequence import pool_grad
+from miniflow.kernels.sequence import pool_grad, pool_sum
 from miniflow.kernels.softmax import softmax
 from miniflow.ops import reductions as ops
 
@@ -39,17 +39,11 @@ def _is_inside(x: jit.Tensor, run: range) -> bool:
     return is_long and ONE not in (product(x.dims[: run.start]), product(x.dims[run.stop :]))
 
 
-@jit.per_row
-def sum_rows(x: In, out: SeqSum) -> None:
-    for j in lanes(len(x)):
-        out[j] += x[j]
-
-
 def summed(ctx: jit.Context, x: jit.Tensor) -> jit.Tensor:
     for run in reversed(_runs(_axes(ctx, x))):
         total = ctx.temporary(_ones_at(x.dims, run), x.dtype)
         if _is_inside(x, run):
-            sum_rows(*as_sequences(x, run, total))
+            pool_sum(*as_sequences(x, run, total), "sum")
         else:
             copy(x, out=total)
         x = total
@@ -82,7 +76,7 @@ def row_extreme(x: In, out: Out, index: Out, lowest: bool) -> None:
 
 
 def _columns_run(x: jit.Tensor, axes: Sequence[int]) -> range | None:
-    """The axes as one run, if they are one and have columns after them."""
+    """The axes as a range, if they are neighbours and more axes follow them; otherwise None."""
     runs = _runs(axes)
     return runs[0] if len(runs) == 1 and product(x.dims[runs[0].stop :]) is not ONE else None
 
@@ -119,7 +113,7 @@ def find_position(ctx: jit.Context) -> None:
 @jit.kernel(ops.reduce_max.grad)
 def reduce_max_grad(ctx: jit.Context) -> None:
     d_x = ctx.grad("X")
-    if run := _columns_run(d_x, _axes(ctx, d_x)):  # in one pass, where a derived one retraces the search
+    if run := _columns_run(d_x, _axes(ctx, d_x)):  # a derived gradient would repeat the search
         d_x, d_out, index = as_sequences(d_x, run, ctx.grad("Out"), ctx.input("MaxIndex"))
         pool_grad(d_out, index, d_x, "max")
     else:

@@ -33,6 +33,5 @@ def rotary_encoding(ctx: jit.Context) -> None:
     positions, axis = (x.rows.longest, 1) if x.rows.ragged else (x.dims[1], 2)
     width = as_dim((x.dims[-1].size or 0) // ctx.attr("num_heads"))
     table = ctx.table(partial(turn_table, ctx.attr("base")), positions, width, x.dtype)
-    rotate(
-        x.as_rows(axis), table, out.as_rows(axis), x.rows.ragged, ctx.attr("interleaved"), ctx.attr("inverse")
-    )
+    interleaved, inverse = ctx.attr("interleaved"), ctx.attr("inverse")
+    rotate(x.as_rows(axis), table, out.as_rows(axis), x.rows.ragged, interleaved, inverse)

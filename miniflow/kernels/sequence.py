@@ -29,7 +29,7 @@ softmax_sequence_grad = jit.per_sequence(softmax_grad)
 def sequence_softmax(ctx: jit.Context) -> None:
     x, out = ctx.input("X"), ctx.output("Out")
     if x.width.size != 1:
-        softmax_columns(x, out, False)
+        softmax_columns(x, out, logarithm=False)
     elif ctx.on_host:
         softmax_sequence(x, out)
     else:
@@ -40,7 +40,7 @@ def sequence_softmax(ctx: jit.Context) -> None:
 def sequence_softmax_grad(ctx: jit.Context) -> None:
     out, d_out, d_x = ctx.input("Out"), ctx.grad("Out"), ctx.grad("X")
     if out.width.size != 1:
-        softmax_columns_grad(out, d_out, d_x, False)
+        softmax_columns_grad(out, d_out, d_x, logarithm=False)
     elif ctx.on_host:
         softmax_sequence_grad(out, d_out, d_x)
     else:
@@ -98,7 +98,7 @@ def sequence_pool(ctx: jit.Context) -> None:
 
 @jit.per_row
 def pool_grad(d_out: SeqIn, index: SeqIn, d_x: Out, pool_type: str) -> None:
-    """For a pool that picks. It writes rows in parallel, and MaxIndex spares it a second search."""
+    """The gradient of a pool that picks one row: the first, the last, or for each column that in `index`."""
     for j in lanes(len(d_x)):
         chosen = index[j] if index is not None else 0 if pool_type == "first" else length() - 1
         gradient = d_out[j]

@@ -13,7 +13,7 @@ FEW_TOKENS = 64  # comparing with this many is as fast as a bisection
 
 @jit.helper
 def copy_from(x: View, first: int, fill: Any, out: View) -> None:
-    """X's elements from `first` on, with `fill` in place of those that it lacks."""
+    """Copy the elements of `x` from `first` on to `out`. Those outside `x` count as `fill`."""
     if first >= 0 and first + out.size <= x.size:
         for i in lanes(out.size):
             out[i] = x[first + i]
@@ -99,6 +99,7 @@ def mark_kept(x: In, tokens: Shared, halves: tuple[int, ...], kept: Out, length:
 
 @jit.per_sequence
 def compact(x: In, kept: In, out: Out) -> None:
+    """Copy the elements of `x` for which `kept` is true. `out` has exactly their number."""
     source = target = 0
     while target < out.size:  # without a branch, which could not be predicted
         out[target] = x[source]
@@ -108,6 +109,7 @@ def compact(x: In, kept: In, out: Out) -> None:
 @jit.kernel(ops.sequence_erase, INTS)
 def sequence_erase(ctx: jit.Context) -> None:
     x, tokens = ctx.input("X"), ctx.attr("tokens")
+    # The op keeps its tokens sorted. For a bisection, repeat the last up to a power of two.
     depth = (len(tokens) - 1).bit_length() if len(tokens) > FEW_TOKENS else 0
     tokens += tokens[-1:] * (2**depth - len(tokens))
     halves, kept = tuple(2**level for level in reversed(range(depth))), ctx.temporary(x.dims, "bool")

@@ -22,8 +22,9 @@ from miniflow.ops import sequence_matmul as ops
 
 Pair = tuple[jit.Tensor, jit.Tensor]
 
-# What a tensor was made from: products from X and Y; a max pool's gradient from MaxIndex and Out's gradient.
+# For the output of each `sequence_matmul`: its X and Y.
 factors: WeakKeyDictionary[Storage, Pair] = WeakKeyDictionary()
+# For the gradient of each max pool's input: the pool's MaxIndex, and the gradient of its output.
 pooled_grads: WeakKeyDictionary[Storage, Pair] = WeakKeyDictionary()
 
 
@@ -44,15 +45,15 @@ def cost_against(other: jit.Tensor) -> Dim:
 
 @jit.helper
 def rows_of_my_tile(tiling: Tiling) -> int:
-    """0 for a row that does not begin a tile."""
+    """The number of rows in the tile that begins at this row, or 0 if none begins here."""
     return 0 if position() % tiling.tile else min(tiling.tile, length() - position())
 
 
 @jit.helper
 def products_with_block(x: View, y: View, first: int, tiling: Tiling) -> View:
-    """A row for each of a block of Y's rows, and a column for each of this tile's.
+    """The products of a block of Y's rows, from `first` on, with this tile of X's rows.
 
-    That way round it is the tile that `dot` must transpose, which is the smaller of the two.
+    The result has a column for each row of the tile. So `dot` transposes the tile, which is the smaller.
     """
     rows, count = rows_of_my_tile(tiling), min(tiling.block, len(y) - first)
     products = local(tiling.block, tiling.tile)[:count, :rows]
@@ -131,7 +132,8 @@ def maximize_grad(index: In, d_max: In, y: Siblings, d_x: Out) -> None:
 
 @jit.kernel(ops.sequence_matmul.grad)
 def sequence_matmul_grad(ctx: jit.Context) -> None:
-    (x, y), (d_out, d_x, d_y) = map(ctx.input, "XY"), map(ctx.grad, ("Out", "X", "Y"))
+    x, y = ctx.input("X"), ctx.input("Y")
+    d_out, d_x, d_y = ctx.grad("Out"), ctx.grad("X"), ctx.grad("Y")
     if d_out.storage in pooled_grads and d_out.rows is d_out.storage.dims[0]:
         index, d_max = (tensor.reshape(x.rows) for tensor in pooled_grads[d_out.storage])
         maximize_grad(index, d_max, y, d_x)

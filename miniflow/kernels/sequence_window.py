@@ -21,7 +21,7 @@ def sequence_enumerate(ctx: jit.Context) -> None:
 
 @jit.per_row
 def fold(d_windows: Siblings, start: int, taps: int, d_x: Out) -> None:
-    """Sum over the windows that held this row. Tap k of the window of row `first - k` did."""
+    """Sum this row's gradient over the windows that hold it. It is tap k in the window of row `first - k`."""
     first = position() - start
     for j in lanes(len(d_x)):
         total = 0.0

@@ -83,6 +83,7 @@ def repeating(ctx: jit.Context, loop: Loop) -> Iterator[Repeat]:
 
 @jit.per_sequence
 def length_keys(longest: int, key: SeqOut, start: SeqOut) -> None:
+    """Keys that sort the longest sequence first, and the row at which each sequence starts."""
     key[0], start[0] = (longest - length()) << ROW_BITS | sequence(), row()
 
 
@@ -90,7 +91,7 @@ def length_keys(longest: int, key: SeqOut, start: SeqOut) -> None:
 def describe(
     key: In, starts: Shared, longest: int, direction: int, number: Out, size: Out, origin: Out
 ) -> None:
-    """`origin` is the row one step before the sequence's first."""
+    """Unpack a sorted key into a sequence's number and length. `origin` is one step before its first row."""
     number[0], size[0] = key[0] & ROW_MASK, longest - (key[0] >> ROW_BITS)
     origin[0] = starts[number[0]] + (size[0] if direction < 0 else -1)
 
@@ -139,12 +140,15 @@ class Steps(Selection):
         return taken.reshape(self.level(taken.rows, depth), *taken.dims[1:])
 
     def temporary(self, like: jit.Tensor, *row: Dim) -> jit.Tensor:
-        """A row for each running sequence, by default as `like` has them."""
+        """A tensor with a row for each running sequence, of the sizes `row` or else as in `like`."""
         return self.ctx.temporary([self.count, *(row or like.dims[1:])], like.dtype)
 
     @contextmanager
     def each(self, *outputs: jit.Tensor | None) -> Iterator[jit.Tensor]:
-        """Declare the step. Gives each running sequence's row, which is where it may write these outputs."""
+        """The block declares the step. It gets the index of the current row of each running sequence.
+
+        The step must write only those rows of `outputs`.
+        """
         self._running.stacked.update(output.storage for output in outputs if output)
         with repeating(self.ctx, self._loop):
             row_at(self.prefix(self._origins), self.time, self.direction, at := self.temporary(self._origins))

@@ -9,14 +9,15 @@ from miniflow.jit import Shared, SharedOut, View, dot, lanes, local, row
 from miniflow.kernels.panels import dot_panels, panels_for, sized
 
 TILE_ROWS, TILE_COLUMNS, TILE_DEPTH = 192, 256, 256
-# A tile of a packed product takes the whole depth at once, up to this, with so many elements of `x` in cache.
+# A tile of a packed product takes a depth of up to WHOLE_DEPTH at once. It then has so few rows that at most
+# WHOLE_ELEMENTS of `x` must stay in the cache.
 WHOLE_DEPTH, WHOLE_ELEMENTS = 2048, 48 * 1536
 TILE_WORK = 2**17  # multiplications that are worth a tile of their own
 
 
 @dataclass(frozen=True)
 class Operands:
-    """What the body for a tile is compiled for."""
+    """How the two factors are stored. A body is compiled with these as constants."""
 
     trans_x: bool
     trans_y: bool
@@ -66,23 +67,15 @@ def multiply_tile(
     step = TILE_DEPTH if in_layers else max(depth, 1)
     first = 0
     while first < max(depth, 1):
-        own = (
-            a[first : first + step, top : top + tall]
-            if given.trans_x
-            else a[top : top + tall, first : first + step]
-        )
-        other = (
-            b[left : left + wide, first : first + step].T
-            if given.trans_y
-            else b[first : first + step, left : left + wide]
-        )
+        last = first + step
+        own = a[first:last, top : top + tall] if given.trans_x else a[top : top + tall, first:last]
+        other = b[left : left + wide, first:last].T if given.trans_y else b[first:last, left : left + wide]
         if copies:
             for i in range(len(own)):
                 for j in lanes(own.width):
                     near[i, j] = own[i, j]
-            add_to_tile(
-                near[: len(own), : own.width], other, panels, tile, depth, first, left, is_packed, given
-            )
+            copied = near[: len(own), : own.width]
+            add_to_tile(copied, other, panels, tile, depth, first, left, is_packed, given)
         else:
             add_to_tile(own, other, panels, tile, depth, first, left, is_packed, given)
         first += step
@@ -148,11 +141,8 @@ def by_tiles(
 ) -> None:
     """`out` is [stacks, rows, columns]. The matrices of `x`, and of `y`, lie one below the other."""
     stacks, rows, columns = out.dims
-    panels, is_packed = (
-        (None, 0)
-        if given.y_stacked or given.trans_x
-        else panels_for(ctx, x, rows, y, given.trans_y, fused=False)
-    )
+    may_pack = not (given.y_stacked or given.trans_x)
+    panels, is_packed = panels_for(ctx, x, rows, y, given.trans_y, fused=False) if may_pack else (None, 0)
     tall = sized(_tile_rows, stacks, rows, columns, depth, as_dim(is_packed))
     wide = sized(_tile_columns, stacks, rows, columns, depth, tall)
     count = sized(tile_count, stacks, rows, columns, tall, wide)
