@@ -8,8 +8,8 @@ from miniflow.core.dtypes import FLOATS, NUMBERS
 from miniflow.jit import In, Out, Shared, finfo, lanes
 from miniflow.kernels.axes import as_sequences, rows_along
 from miniflow.kernels.linalg import inverse, largest, products
-from miniflow.kernels.ranking import top_k
 from miniflow.kernels.softmax import log_softmax
+from miniflow.kernels.top_k import top_k
 from miniflow.ops import axiswise as ops
 
 log_softmax_row = jit.per_row(log_softmax)

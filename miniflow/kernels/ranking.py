@@ -4,11 +4,10 @@ from math import exp
 
 from miniflow import jit
 from miniflow.core.dtypes import NUMBERS
-from miniflow.jit import In, Out, SeqIn, SeqSum, Siblings, View, lanes, length, position
-from miniflow.jit.sorting import RUN, sort_run
+from miniflow.jit import In, Out, SeqIn, SeqSum, Siblings, lanes, length, position
 from miniflow.kernels.losses import logistic_loss, logistic_loss_slope
-from miniflow.kernels.maxima import exceeds
 from miniflow.kernels.softmax import log_softmax, softmax_columns, softmax_columns_grad
+from miniflow.kernels.top_k import top_k
 from miniflow.ops import ranking as ops
 
 log_softmax_sequence = jit.per_sequence(log_softmax)
@@ -39,51 +38,6 @@ def sequence_log_softmax_grad(ctx: jit.Context) -> None:
         log_softmax_grad(out, d_out, d_x)
     else:
         softmax_columns_grad(out, d_out, d_x, logarithm=True)
-
-
-@jit.helper
-def outranks(a: float, a_position: int, b: float, b_position: int) -> bool:
-    return exceeds(a, b) or (a_position < b_position and not exceeds(b, a))
-
-
-@jit.helper
-def sink(x: View, heap: View, size: int, start: int, entry: int) -> None:
-    """Put `entry` in the hole at `start` of a heap of positions, whose root ranks lowest."""
-    hole, child = start, 2 * start + 1
-    while child < size:
-        left, right = heap[child], heap[min(child + 1, size - 1)]
-        goes_right = outranks(x[left], left, x[right], right)
-        lower, child = right if goes_right else left, child + goes_right
-        if outranks(x[entry], entry, x[lower], lower):
-            heap[hole], hole, child = lower, child, 2 * child + 1
-        else:
-            child = size
-    heap[hole] = entry
-
-
-@jit.helper
-def select_by_heap(x: View, best: View) -> None:
-    k = best.size
-    for t in range(k - 1, -1, -1):
-        sink(x, best, k, t, t)
-    lowest = x[best[0]]
-    for t in range(k, x.size):
-        if exceeds(x[t], lowest):
-            sink(x, best, k, 0, t)
-            lowest = x[best[0]]
-    for size in range(k - 1, 0, -1):
-        last, best[size] = best[size], best[0]
-        sink(x, best, size, 0, last)
-
-
-@jit.per_sequence
-def top_k(x: In, out: Out, indices: Out) -> None:
-    if x.size <= RUN:
-        sort_run(x, 0, x.size, indices, exceeds)
-    elif indices.size:
-        select_by_heap(x, indices)
-    for i in lanes(out.size):
-        out[i] = x[indices[i]]
 
 
 @jit.kernel(ops.sequence_topk, NUMBERS)

@@ -184,11 +184,13 @@ def test_topk_takes_the_first_of_ties_and_nan_as_largest(tail, device):
     assert d_x[:3].tolist() == [1, 0, 0]
 
 
-@pytest.mark.parametrize("k", [0, 40, 2**40])
+@pytest.mark.parametrize("k", [0, 3, 40, 90, 2**40])
 def test_topk_is_a_stable_sort_cut_short(k, device):
-    scores = np.random.default_rng(0).integers(30, size=150).tolist()
-    _, (indices, nothing) = run(lambda x: L.sequence_topk(x, k), ragged([scores, []]), device=device)
-    assert (indices, nothing) == (sorted(range(150), key=lambda i: -scores[i])[:k], [])
+    rng = np.random.default_rng(0)
+    lists = [rng.integers(high, size=size).tolist() for size in (0, 33, 150, 400) for high in (2, 30, 9999)]
+    lists.append([*range(300)])
+    _, indices = run(lambda x: L.sequence_topk(x, k), ragged(lists), device=device)
+    assert indices == [sorted(range(len(scores)), key=lambda i: -scores[i])[:k] for scores in lists]
 
 
 def test_rank_loss_of_a_list_does_not_overflow(device):
