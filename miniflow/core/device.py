@@ -52,6 +52,10 @@ class Device:
         """The start of a contiguous array's memory, as another array."""
         return np.ndarray(shape, dtype, block)
 
+    def aligned(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        """An array with undefined contents, aligned to a cache line."""
+        return self.view(self.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
+
     def address(self, array: Array) -> int:
         return _AFTER_HEADER[id(array) >> 3]
 
@@ -64,8 +68,8 @@ class Device:
         return np.require(to_host(array), requirements=["C", "A", "E"])
 
     def copy(self, array: Array) -> Array:
-        """A copy on this device, in memory fit for kernels."""
-        result = self.view(self.allocate(array.nbytes), array.shape, array.dtype)
+        """An aligned copy on this device."""
+        result = self.aligned(array.shape, array.dtype)
         result[...] = to_host(array)
         return result
 

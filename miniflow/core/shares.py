@@ -1,12 +1,12 @@
 """One rank's share of a table whose rows are dealt out to the ranks in turn."""
 
 import mmap
-import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from miniflow.core.checksum import checksum
 from miniflow.core.device import CPU
 from miniflow.core.variable import Parameter
 
@@ -37,7 +37,7 @@ class Shard(Parameter):
     def own_rows(self, blocks: Iterable[np.ndarray]) -> np.ndarray:
         """This rank's rows of a table that comes block by block."""
         rank, ranks, dtype = self.share.rank, self.share.ranks, np.dtype(self.dtype)
-        out = CPU.view(CPU.allocate(int(np.prod(self.shape)) * dtype.itemsize), self.shape, dtype)
+        out = CPU.aligned(self.shape, dtype)
         seen = filled = 0
         for block in blocks:
             mine = block[(rank - seen) % ranks :: ranks]
@@ -47,7 +47,7 @@ class Shard(Parameter):
 
     def cut(self, table: np.ndarray) -> tuple[np.ndarray, Share]:
         """This rank's rows of a whole table, and a share that says which table that was."""
-        return self.own_rows(blocks_of(table)), replace(self.share, source=checksum(table) + 1)
+        return self.own_rows(blocks_of(table)), replace(self.share, source=checksum(blocks_of(table)) + 1)
 
 
 def block_rows(shape: tuple[int, ...], dtype: np.dtype) -> int:
@@ -67,11 +67,3 @@ def blocks_of(array: np.ndarray) -> Iterator[np.ndarray]:
         yield rows[start : start + step]
         if is_mapped(array):
             array.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
-
-
-def checksum(array: np.ndarray) -> int:
-    """The CRC-32 of a contiguous array's bytes."""
-    total = 0
-    for block in blocks_of(array):
-        total = zlib.crc32(block.data, total)
-    return total

@@ -34,10 +34,10 @@ def dense_array(name: str, value: Any, dtype: Any = None, shape: tuple[int, ...]
 
 
 def first_value(parameter: Parameter, init: Initializer) -> np.ndarray:
-    """What `init` gives this parameter, in new memory that is fit for kernels."""
+    """What `init` gives this parameter, in new, aligned memory."""
     name, shape, dtype = parameter.name, parameter.shape, np.dtype(parameter.dtype)
     rng = np.random.default_rng(parameter.seed)
-    out = CPU.view(CPU.allocate(int(np.prod(shape)) * dtype.itemsize), shape, dtype)
+    out = CPU.aligned(shape, dtype)
     converted = None if parameter.dtype in FLOATS else dtype  # assigning converts to floats without a copy
     if distribution := _distribution(init, shape):
         flat = out.reshape(-1)  # they draw float64, and a second, wider table would cost memory

@@ -9,12 +9,13 @@ from pathlib import Path
 
 import pydantic
 
+from miniflow.core.checksum import checksum
 from miniflow.core.device import CPU
 from miniflow.core.dtypes import Array
 from miniflow.core.errors import InvalidError, MiniflowError, WrongTypeError
 from miniflow.core.program import Program, flatten
 from miniflow.core.scope import Ownership, Scope
-from miniflow.core.shares import Shard, Share, blocks_of, checksum
+from miniflow.core.shares import Shard, Share, blocks_of
 from miniflow.core.values import dense_array
 from miniflow.core.variable import Parameter, Variable
 from miniflow.distributed.saving import joined_blocks
@@ -106,7 +107,7 @@ def _record(program: Program, described: ProgramRecord, owners: Ownership) -> Fi
     """The file's record but for its tensors' checksums, once it is known to load."""
     record = FileRecord(version=VERSION, program=described, owners=owners)
     text = _json(record)
-    record.program_checksum, record.owners_checksum = _checksum(text, "program"), _checksum(text, "owners")
+    record.program_checksum, record.owners_checksum = _field_checksum(text, "program"), _field_checksum(text, "owners")
     check_copy(program, _parsed(text)[1])
     return record
 
@@ -118,7 +119,7 @@ def _json(record: FileRecord) -> str:
         raise InvalidError(f"a name is not valid text: {error}") from None
 
 
-def _checksum(text: str, field: str) -> int:
+def _field_checksum(text: str, field: str) -> int:
     """The CRC-32 of one field of a record, however its JSON is spaced or ordered."""
     return zlib.crc32(json.dumps(json.loads(text).get(field), sort_keys=True).encode())
 
@@ -137,7 +138,7 @@ def load(path: str | os.PathLike[str]) -> tuple[Program, Scope]:
             record, program = _parsed(text)
             scope = _scope(file, record, program)
             for field, expected in ("program", record.program_checksum), ("owners", record.owners_checksum):
-                if expected not in (None, _checksum(text, field)):
+                if expected not in (None, _field_checksum(text, field)):
                     raise InvalidError(f"it is damaged or was edited: `{field}_checksum` does not match")
             scope.ownership = record.owners
             scope.arrange_for(program)  # for a file of version 1, the program is all that is known of owners
@@ -173,7 +174,7 @@ def _scope(file: TensorFile, record: FileRecord, program: Program) -> Scope:
     scope = Scope()
     for name in sorted(file.entries):
         array = file.read(name, mapped=name in record.program.sharded and may_be_a_rank())
-        if name in record.checksums and checksum(array) != record.checksums[name]:
+        if name in record.checksums and checksum(blocks_of(array)) != record.checksums[name]:
             raise InvalidError(f"tensor {name!r} is damaged or was edited: its checksum does not match")
         scope.adopt(name, dense_array(name, array))
     for name in [*record.checksums, *(p.name for p in program.parameters)]:

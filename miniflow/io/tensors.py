@@ -1,20 +1,20 @@
-"""Reading a safetensors file straight into memory that is fit for kernels, and writing one in blocks.
+"""Reading a safetensors file straight into aligned memory, and writing one in blocks.
 
-The library checks the file. Its own reader would cost a second copy to align, and refuses bfloat16. Its
-writer needs all tensors whole, which a sharded table never is.
+The safetensors library only validates the file. Its reader would cost a second copy to align a tensor, and
+refuses bfloat16. Its writer needs all tensors whole, which a sharded table never is.
 """
 
 import json
 import math
 import mmap
-import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import BinaryIO, NamedTuple, Self
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from miniflow.core.checksum import checksum
 from miniflow.core.device import CPU
 from miniflow.core.errors import InvalidError
 from miniflow.io.disk import FileError
@@ -41,7 +41,7 @@ def in_file_order(tensors: Mapping[str, Blocks]) -> dict[str, Blocks]:
 def write(
     path: Path, tensors: Mapping[str, Blocks], metadata: Callable[[dict[str, int]], dict[str, str]]
 ) -> None:
-    """`metadata` gets each tensor's CRC-32. Those are known last, so the header has room for the longest."""
+    """Write the tensors, and then the header. `metadata` makes the header's metadata from their checksums."""
     tensors, entries, end = in_file_order(tensors), {}, 0
     for name, (shape, dtype, _) in tensors.items():
         if dtype not in _CODES:
@@ -53,17 +53,22 @@ def write(
         contents = {"__metadata__": metadata(checksums), **entries}
         return json.dumps(contents, separators=(",", ":"), ensure_ascii=False).encode()
 
-    room, checksums = -(-len(header(dict.fromkeys(tensors, 2**32 - 1))) // 8) * 8, dict.fromkeys(tensors, 0)
+    # The checksums are known last, so the header gets room for the longest ones, in whole 8-byte words.
+    room = 8 * math.ceil(len(header(dict.fromkeys(tensors, 2**32 - 1))) / 8)
     with path.open("wb") as file:
         file.seek(8 + room)
-        for name, tensor in tensors.items():
-            for block in tensor.blocks:
-                checksums[name] = zlib.crc32(block.data, checksums[name])
-                file.write(block.data)
+        checksums = {name: checksum(_written(file, tensor.blocks)) for name, tensor in tensors.items()}
         file.seek(0)
         file.write(room.to_bytes(8, "little") + header(checksums).ljust(room))
     with TensorFile(path):  # the library must accept it
         pass
+
+
+def _written(file: BinaryIO, blocks: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Write each block and pass it on, since blocks that come from other ranks can be taken only once."""
+    for block in blocks:
+        file.write(block.data)
+        yield block
 
 
 class TensorFile:

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -11,6 +10,7 @@ import numpy as np
 from tqdm import tqdm
 
 from miniflow.batching import batches
+from miniflow.core.checksum import checksum
 from miniflow.core.dtypes import INTS
 from miniflow.core.errors import InvalidError, MiniflowError, WrongTypeError
 from miniflow.core.initializer import Constant
@@ -94,11 +94,10 @@ class Encoder:
             self._head = Part(lambda: read_head(folder, modules, config, stored))
         self._tokenizer = Part(lambda: read_tokenizer(own, config.max_length))
         self._config, head = config, self._head.value
-        weights, checksum = self._body | (head.weights if head else {}), 0
+        weights = self._body | (head.weights if head else {})
         for array in weights.values():
             array.flags.writeable = False
-            checksum = zlib.crc32(array.data, checksum)
-        self.name = f"encoder_{checksum:08x}" if name is None else layer_name(name, "encoder")
+        self.name = f"encoder_{checksum(weights.values()):08x}" if name is None else layer_name(name, "encoder")
         self.weights = {f"{self.name}.{own}": array for own, array in weights.items()}
         self.width, self.labels = config.width, head.labels if head else ()
         self._starts = {name: Constant(array) for name, array in self.weights.items()}
