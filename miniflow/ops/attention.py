@@ -9,6 +9,7 @@ from miniflow.core.errors import InvalidError
 from miniflow.core.inference import side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
+from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
 from miniflow.ops.checks import rank, same_dtype, twin
 from miniflow.ops.random import check_seed
 
@@ -31,11 +32,11 @@ def sequence_attention(
     v: Variable,
     num_heads: Count = 1,
     causal: bool = False,
-    scale: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None,
+    scale: Positive | None = None,
     num_kv_heads: Count | None = None,
     window: Count | None = None,
     seed: Variable | None = None,
-    dropout_prob: Annotated[float, Field(ge=0, le=1)] = 0.0,
+    dropout_prob: Probability = 0.0,
 ) -> Variable:
     """`softmax(scale * Q @ K.T) @ V` for each head, from sequence i of Q to sequence i of K and V.
 

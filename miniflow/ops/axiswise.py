@@ -12,8 +12,8 @@ from miniflow.core.inference import side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.activations import exp
+from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
 from miniflow.ops.checks import axis_within_rows, same_dtype
-from miniflow.ops.optimizers import Epsilon
 
 
 @op
@@ -76,7 +76,7 @@ def l2_normalize(x: Variable, axis: int = -1) -> Variable:
 
 
 @op
-def rms_norm(x: Variable, epsilon: Epsilon = 1e-6) -> Variable:
+def rms_norm(x: Variable, epsilon: Positive = 1e-6) -> Variable:
     """`X / sqrt(mean(X * X) + epsilon)` along the last axis. Also outputs the Factor that it took."""
     return _normalized(x, -1)
 

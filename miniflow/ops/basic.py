@@ -12,6 +12,7 @@ from miniflow.core.errors import InvalidError
 from miniflow.core.grad import GradContext, Grads
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
+from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
 from miniflow.ops.checks import DType, Frozen, Int64, same_dtype, same_shape, twin
 
 
@@ -20,14 +21,14 @@ def fill_constant(
     shape: Annotated[Sequence[NonNegativeInt], Frozen], value: Int64 | float, dtype: DType = "float32"
 ) -> Variable:
     """A tensor of one value."""
-    as_array(float(value) if dtype in FLOATS else value, dtype)
+    fits(value, dtype)
     return Variable(shape, dtype)
 
 
 @op(no_grad=True)
 def fill_like(x: Variable, value: Int64 | float) -> Variable:
     """A tensor of one value, with X's shape, LoD and dtype."""
-    as_array(float(value) if x.dtype in FLOATS else value, x.dtype)
+    fits(value, x.dtype)
     return x.like()
 
 

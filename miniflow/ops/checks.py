@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from miniflow.core.dims import ONE, Dim, agree
-from miniflow.core.dtypes import FLOATS, INTS, dtype_name
+from miniflow.core.dims import ONE, Dim, agree, product
+from miniflow.core.dtypes import FLOATS, INTS, as_array, dtype_name
 from miniflow.core.errors import InvalidError, WrongTypeError
 from miniflow.core.grad import GradContext, Grads
 from miniflow.core.inference import refuse_mistake
@@ -16,6 +16,9 @@ from miniflow.core.variable import Variable
 Frozen = AfterValidator(tuple)  # for a list attribute
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 Finite = Annotated[float, Field(allow_inf_nan=False)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+NonNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Probability = Annotated[float, Field(ge=0, le=1)]
 Ints = Annotated[Sequence[int], Frozen]
 DType = Annotated[str, BeforeValidator(dtype_name)]
 
@@ -31,6 +34,15 @@ def same_dtype(*variables: Variable | None, among: Sequence[str] = FLOATS) -> No
 
 def integers(variable: Variable) -> None:
     same_dtype(variable, among=INTS)
+
+
+def one_element(variable: Variable) -> None:
+    agree(product(variable.dims), 1)
+
+
+def fits(value: float, dtype: str) -> None:
+    """Refuse a number that an integer or bool dtype cannot hold."""
+    as_array(float(value) if dtype in FLOATS else value, dtype)
 
 
 def rank(variable: Variable, *allowed: int) -> tuple[Dim, ...]:
@@ -66,16 +78,15 @@ def _broadcast_pair(first: Sequence[Dim], second: Sequence[Dim]) -> Sequence[Dim
     count = max(len(first), len(second))
     shorter, longer = sorted((first, second), key=len)
     if 0 < len(shorter) < count and shorter[0].ragged:
-        rows = longer[0]  # which may be the same rows, unless their number is fixed at another
+        rows = longer[0]  # these may be the same rows, unless their number is fixed and differs
         if rows.ragged or rows.size in (None, shorter[0].size):
             refuse_mistake(
                 f"the shapes {list(first)} and {list(second)} would pair each row with the rows of all "
                 "sequences; give the inputs the same number of axes, as with x[:, None]"
             )
+    padded = [(ONE,) * (count - len(shape)) + tuple(shape) for shape in (first, second)]
     dims = []
-    for pair in zip(
-        *((ONE,) * (count - len(shape)) + tuple(shape) for shape in (first, second)), strict=True
-    ):
+    for pair in zip(*padded, strict=True):
         sized = [dim for dim in pair if dim.size != 1] or pair
         if len({dim.size for dim in sized} - {None}) > 1:
             raise InvalidError(f"the shapes {list(first)} and {list(second)} do not broadcast")
@@ -91,7 +102,7 @@ def axis_of(variable: Variable, axis: int) -> int:
 
 
 def axis_within_rows(variable: Variable, axis: int, instead: str | None = None) -> int:
-    """The same, for an op that would mix sequences along the rows. `instead` is its ragged counterpart."""
+    """Like `axis_of`, but refuses the rows of a LoD. The error suggests the op `instead`."""
     if (axis := axis_of(variable, axis)) == 0 and variable.lod_level:
         ragged = f"{instead} to work on each sequence, or " if instead else ""
         raise InvalidError(
@@ -102,5 +113,5 @@ def axis_within_rows(variable: Variable, axis: int, instead: str | None = None) 
 
 
 def twin(*reads: str) -> Callable[[GradContext], Grads]:
-    """The usual grad-op maker: the op's `_grad` twin gives every wanted gradient, and reads these slots."""
+    """The usual grad-op maker: it appends one `<type>_grad` op, which reads these forward slots."""
     return lambda g: g.grad_op(wrt=g.wanted, reads=reads)

@@ -5,8 +5,8 @@ from miniflow.core.grad import GradContext, Grads
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.axes import cast
+from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
 from miniflow.ops.checks import same_dtype
-from miniflow.ops.optimizers import Epsilon as Positive
 
 
 @op
@@ -38,5 +38,5 @@ def clip_by_global_norm(x: Variable, norm: Variable, clip_norm: Positive) -> Var
     """`X * min(1, clip_norm / Norm)`. Norm is one number, of either float type."""
     same_dtype(x)
     same_dtype(norm)
-    agree(product(norm.dims), 1)
+    one_element(norm)
     return x.like()

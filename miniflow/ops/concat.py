@@ -62,7 +62,8 @@ def concat(x: Sequence[Variable], axis: int = 0) -> Variable:
     axis = axis_of(x[0], axis)
     for other in x:
         sizes = enumerate(zip(x[0].shape, other.shape, strict=False))
-        if len(other.dims) != len(x[0].dims) or any(i != axis and -1 != a != b != -1 for i, (a, b) in sizes):
+        differ = any(i != axis and a != b and -1 not in (a, b) for i, (a, b) in sizes)
+        if differ or other.ndim != x[0].ndim:
             raise InvalidError(f"the shapes of {x[0]!r} and {other!r} must agree apart from axis {axis}")
     if axis == 0:
         _check_levels(x)

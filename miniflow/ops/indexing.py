@@ -134,9 +134,8 @@ def scatter_add(x: Variable, index: Variable, updates: Variable) -> Variable:
     integers(index)
     picked = (*index.dims, *x.dims[axis_of(x, 0) + 1 :])
     together = broadcast(picked, updates.dims)
-    if len(together) > len(picked) or any(
-        a.size == 1 != b.size for a, b in zip(picked, together, strict=True)
-    ):
+    stretched = any(a.size == 1 and b.size != 1 for a, b in zip(picked, together, strict=False))
+    if stretched or len(together) > len(picked):
         raise InvalidError(f"{updates!r} does not broadcast to the picked rows, which are {list(picked)}")
     return x.like()
 

@@ -19,7 +19,9 @@ from miniflow.core.program import Program, Slots
 from miniflow.core.registry import registry
 from miniflow.core.subprogram import Subprogram
 from miniflow.core.variable import Variable
+from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
 from miniflow.ops.checks import Frozen, Int64, rank, same_dtype, twin
+from miniflow.ops.random import check_seed
 
 Depth = int | None
 Depths = Annotated[Sequence[NonNegativeInt | None], Frozen]
@@ -66,7 +68,7 @@ class Step:
 
 
 class _ScanOp(Op):
-    """Its step decides how many outputs it has, so its body returns them by slot."""
+    """An op whose body returns its outputs by slot, since their number depends on the step."""
 
     def __init__(self, infer: Any) -> None:
         super().__init__(infer, (), ["Seed"], None)
@@ -100,7 +102,7 @@ def scan_inputs(inputs: Slots, attrs: Mapping[str, Any]) -> list[tuple[Variable,
     ]
 
 
-def _next_states(body: Subprogram, values: Mapping[str, Variable], count: int) -> None:
+def _check_next_states(body: Subprogram, values: Mapping[str, Variable], count: int) -> None:
     for before, after in zip(body.inputs[:count], body.results[:count], strict=True):
         if (values[before].dims, values[before].dtype) != (values[after].dims, values[after].dtype):
             raise InvalidError(f"the step turns the state {values[before]!r} into {values[after]!r}")
@@ -108,8 +110,7 @@ def _next_states(body: Subprogram, values: Mapping[str, Variable], count: int) -
 
 def _check_seeds(seeds: Sequence[Variable] | None) -> None:
     for seed in seeds or ():
-        same_dtype(seed, among=["int64"])
-        agree(product(seed.dims), 1)
+        check_seed(seed)
 
 
 @_ScanOp
@@ -138,7 +139,7 @@ def scan(
     slots = {"Init": init, "X": x, "Outer": outer, "Seed": seed}
     inner = Step()
     values = inner.call(step, scan_inputs(slots, {"init_depths": init_depths, "outer_depths": outer_depths}))
-    _next_states(step, values, len(init))
+    _check_next_states(step, values, len(init))
     outputs = {f"Final{i}": state.like() for i, state in enumerate(init)}
     for i, name in enumerate(step.results[len(init) :]):
         if not inner.stacks(values[name]):
@@ -146,7 +147,7 @@ def scan(
                 f"an output of the step needs a row for each sequence, but is {values[name]!r}"
             )
         outputs[f"Out{i}"] = values[name].like(rows=rows)
-    if not backward:  # what backward may read; the others cost nothing
+    if not backward:  # offer the step's values to the gradient; those that it does not read are dropped
         made = values.keys() - step.inputs[len(init) :]
         saved = {name: value for name, value in values.items() if name in made and inner.stacks(value)}
         side_outputs(**{f"Saved.{name}": value.like(rows=rows) for name, value in saved.items()})
@@ -154,10 +155,10 @@ def scan(
 
 
 def beam_inputs(inputs: Slots, attrs: Mapping[str, Any]) -> list[tuple[Variable, Depth]]:
-    """The same for a `beam_search`."""
+    """The inputs of a `beam_search` in the order that its step takes them, with their depths."""
     return [
         *((state, 0) for state in inputs.get("Init") or ()),
-        (Variable([1], "int64"), 0),
+        (Variable([1], "int64"), 0),  # stands for the last ids
         *_with_depths(inputs.get("Outer") or (), attrs["outer_depths"]),
         *((seed, None) for seed in inputs.get("Seed") or ()),
     ]
@@ -197,10 +198,11 @@ def beam_search(
     init, inner = init or (), Step()
     _check_seeds(seed)
     given = [*((state, 0) for state in init), *_with_depths(outer or (), outer_depths)]
-    sources = agree(*[sequences_of(v.rows, depth) for v, depth in given if depth is not None] or [ONE]).dense
+    counts = [sequences_of(variable.rows, depth) for variable, depth in given if depth is not None]
+    sources = agree(*counts).dense if counts else ONE
     slots = {"Init": init, "Outer": outer, "Seed": seed}
     values = inner.call(step, beam_inputs(slots, {"outer_depths": outer_depths}))
-    _next_states(step, values, len(init))
+    _check_next_states(step, values, len(init))
     scores = values[step.results[-1]]
     same_dtype(scores)
     if not inner.stacks(scores):
@@ -225,7 +227,10 @@ def _check_rows(rows: int, wanted: int) -> None:
 def broadcast_rows(x: Variable, y: Variable, depth: NonNegativeInt = 0) -> Variable:
     """X with a row for each row of Y, or for each entry `depth` LoD levels up. A single row is repeated."""
     rows = sequences_of(y.rows, depth)
-    check(_check_rows, x.rows, rows) if may_be_one_row(x) else agree(x.rows, rows)
+    if may_be_one_row(x):
+        check(_check_rows, x.rows, rows)
+    else:
+        agree(x.rows, rows)
     return x.like(rows=rows)
 
 

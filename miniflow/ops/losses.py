@@ -11,6 +11,7 @@ from miniflow.core.grad import GradContext, Grads
 from miniflow.core.inference import refuse_mistake, side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
+from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
 from miniflow.ops.checks import Int64, axis_of, integers, rank, same_dtype, same_shape, twin
 
 
@@ -29,7 +30,7 @@ rank_loss.grad_maker(twin("Label", "Left", "Right"))
 
 @op
 def margin_rank_loss(
-    label: Variable, x1: Variable, x2: Variable, margin: Annotated[float, Field(allow_inf_nan=False)] = 0.0
+    label: Variable, x1: Variable, x2: Variable, margin: Finite = 0.0
 ) -> Variable:
     """`max(0, margin - Label * (X1 - X2))`. Label is 1 where X1 should rank higher, and -1 where X2 should.
 
@@ -53,7 +54,7 @@ def sigmoid_cross_entropy_with_logits(
     return x.like(same_shape(x, label))
 
 
-# Not derived: the exact slope is cheaper than that of the loss's series.
+# Not derived: the exact derivative is cheaper than that of the series which computes the loss.
 sigmoid_cross_entropy_with_logits.grad_maker(twin("X", "Label"))
 
 
@@ -65,7 +66,7 @@ def softmax_with_cross_entropy(
     ignore_index: Int64 = -100,
     axis: int = -1,
     weight: Variable | None = None,
-    label_smoothing: Annotated[float, Field(ge=0, le=1)] = 0.0,
+    label_smoothing: Probability = 0.0,
 ) -> Variable:
     """`-log(softmax(Logits))` at each label. Also outputs Softmax, through which no gradient flows.
 
@@ -103,4 +104,5 @@ def softmax_with_cross_entropy(
 # Not derived: Softmax spares it every `exp`.
 @softmax_with_cross_entropy.grad_maker
 def _(g: GradContext) -> Grads:
-    return g.grad_op(wrt=g.wanted, reads=["Softmax", "Label", "Weight", *["Logits"] * g.wants("Label")])
+    reads = ["Softmax", "Label", "Weight"]
+    return g.grad_op(wrt=g.wanted, reads=[*reads, "Logits"] if g.wants("Label") else reads)

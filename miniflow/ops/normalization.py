@@ -4,8 +4,8 @@ from miniflow.core.dims import agree, product
 from miniflow.core.inference import refuse_mistake, side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
+from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
 from miniflow.ops.checks import axis_of, rank, same_dtype, twin
-from miniflow.ops.optimizers import Epsilon
 
 
 @op
@@ -30,7 +30,7 @@ def layer_norm(
     scale: Variable | None = None,
     bias: Variable | None = None,
     begin_norm_axis: int = 1,
-    epsilon: Epsilon = 1e-5,
+    epsilon: Positive = 1e-5,
 ) -> Variable:
     """`(X - mean) / sqrt(variance + epsilon) * Scale + Bias`, over the axes from `begin_norm_axis` on.
 

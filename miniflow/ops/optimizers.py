@@ -15,17 +15,16 @@ from miniflow.core.dtypes import INTS
 from miniflow.core.errors import InvalidError
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
+from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
 from miniflow.ops.checks import same_dtype, same_shape
 
-Epsilon = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Decay = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
 def _check_condition(when: Variable | None) -> None:
     if when is not None:
         same_dtype(when, among=["bool"])
-        agree(product(when.dims), 1)
+        one_element(when)
 
 
 def _check_update(
@@ -34,7 +33,7 @@ def _check_update(
     _check_condition(when)
     same_dtype(param, grad, learning_rate, *moments)
     same_shape(param, grad, *moments)
-    agree(product(learning_rate.dims), 1)
+    one_element(learning_rate)
 
 
 @op(outputs=["ParamOut"], no_grad=True)
@@ -42,7 +41,7 @@ def sgd(
     param: Variable,
     grad: Variable,
     learning_rate: Variable,
-    weight_decay: Decay = 0.0,
+    weight_decay: NonNegative = 0.0,
     lazy: bool = False,
     when: Variable | None = None,
 ) -> Variable:
@@ -57,9 +56,9 @@ def momentum(
     grad: Variable,
     learning_rate: Variable,
     velocity: Variable,
-    mu: Annotated[float, Field(ge=0, le=1)],
+    mu: Probability,
     use_nesterov: bool = False,
-    weight_decay: Decay = 0.0,
+    weight_decay: NonNegative = 0.0,
     lazy: bool = False,
     when: Variable | None = None,
 ) -> tuple[Variable, Variable]:
@@ -74,8 +73,8 @@ def adagrad(
     grad: Variable,
     learning_rate: Variable,
     moment: Variable,
-    epsilon: Epsilon = 1e-6,
-    weight_decay: Decay = 0.0,
+    epsilon: Positive = 1e-6,
+    weight_decay: NonNegative = 0.0,
     lazy: bool = False,
     when: Variable | None = None,
 ) -> tuple[Variable, Variable]:
@@ -98,8 +97,8 @@ def adam(
     beta2_pow: Variable,
     beta1: Beta = 0.9,
     beta2: Beta = 0.999,
-    epsilon: Epsilon = 1e-8,
-    weight_decay: Decay = 0.0,
+    epsilon: Positive = 1e-8,
+    weight_decay: NonNegative = 0.0,
     decoupled: bool = False,
     lazy: bool = False,
     when: Variable | None = None,
@@ -111,7 +110,8 @@ def adam(
     """
     _check_update(param, grad, learning_rate, when, moment1, moment2)
     same_dtype(param, beta1_pow, beta2_pow)
-    agree(1, product(beta1_pow.dims), product(beta2_pow.dims))
+    one_element(beta1_pow)
+    one_element(beta2_pow)
     if np.array(max(beta1, beta2), param.dtype) == 1:
         raise InvalidError(f"the betas must be below 1, but {max(beta1, beta2)} rounds to 1 in {param.dtype}")
     return param.updated(), moment1.updated(), moment2.updated(), beta1_pow.updated(), beta2_pow.updated()

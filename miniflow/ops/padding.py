@@ -37,16 +37,17 @@ def sequence_pad(x: Variable, pad_value: Variable, padded_length: Steps = -1) ->
     check(_check_pad_size, product(pad_value.dims), product(x.dims[1:]))
     sequences, steps = x.rows.parent, x.rows.longest
     if padded_length >= 0:
-        check(_check_room, steps, steps := as_dim(padded_length))
+        steps = as_dim(padded_length)
+        check(_check_room, x.rows.longest, steps)
     return x.like([sequences, steps, *x.dims[1:]]), x.like([sequences], dtype="int64")
 
 
 def _measured(length: Variable) -> Dim | None:
-    """The ragged rows that `sequence_pad` took these lengths from. With them, no run waits for the data."""
-    made_by = length.producer
-    return (
-        made_by.inputs["X"].rows if made_by and made_by.op is sequence_pad and len(length.dims) == 1 else None
-    )
+    """If `sequence_pad` made these lengths, its input's rows. Their LoD spares a run reading the lengths."""
+    producer = length.producer
+    if producer and producer.op is sequence_pad and length.ndim == 1:
+        return producer.inputs["X"].rows
+    return None
 
 
 def _largest(lengths: np.ndarray) -> int:

@@ -12,6 +12,7 @@ from miniflow.core.inference import side_outputs
 from miniflow.core.lod import given_lengths
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
+from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
 from miniflow.ops.checks import Int64, column, integers, same_dtype, twin
 
 
@@ -43,7 +44,7 @@ def sequence_shift(
     x: Variable, by: Annotated[int, Field(gt=-(2**63), lt=2**63)], pad_value: Int64 | float = 0
 ) -> Variable:
     """Row t is row `t - by` of its sequence, or `pad_value` where there is none."""
-    as_array(float(pad_value) if x.dtype in FLOATS else pad_value, x.dtype)
+    fits(pad_value, x.dtype)
     _ = x.rows.parent
     return x.like()
 

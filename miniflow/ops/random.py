@@ -10,6 +10,7 @@ from miniflow.core.errors import InvalidError
 from miniflow.core.grad import GradContext, Grads
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
+from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
 from miniflow.ops.checks import Finite, Int64, same_dtype
 
 MAX_CHOICES = 2**31
@@ -17,11 +18,11 @@ MAX_CHOICES = 2**31
 
 def check_seed(seed: Variable) -> None:
     same_dtype(seed, among=["int64"])
-    agree(product(seed.dims), 1)
+    one_element(seed)
 
 
 @op(no_grad=["Seed"])
-def dropout(x: Variable, seed: Variable, dropout_prob: Annotated[float, Field(ge=0, le=1)] = 0.5) -> Variable:
+def dropout(x: Variable, seed: Variable, dropout_prob: Probability = 0.5) -> Variable:
     """Zero each element with this probability, and scale the rest up to keep the mean. In a test clone: X.
 
     Seed is one int64. It and an element's index decide the mask, on every device alike.
@@ -51,7 +52,7 @@ def uniform_like(x: Variable, seed: Variable, low: Finite = 0.0, high: Finite = 
 
 @op(no_grad=True)
 def normal_like(
-    x: Variable, seed: Variable, mean: Finite = 0.0, std: Annotated[Finite, Field(ge=0)] = 1.0
+    x: Variable, seed: Variable, mean: Finite = 0.0, std: NonNegative = 1.0
 ) -> Variable:
     """Numbers from a normal distribution, shaped and typed as those of `uniform_like`."""
     return _floats_like(x, seed)

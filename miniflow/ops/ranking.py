@@ -54,5 +54,5 @@ def sequence_rank_loss(score: Variable, label: Variable, normalize: bool = False
     return score.like([lists, 1])
 
 
-# Not derived: it uses the loss's exact slope, and writes rows in parallel.
+# Not derived: it uses the loss's exact derivative, and writes rows in parallel.
 sequence_rank_loss.grad_maker(twin("Score", "Label", "Pairs"))

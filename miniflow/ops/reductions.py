@@ -77,7 +77,7 @@ def reduce_min(x: Variable, dim: Axes = None, keep_dim: bool = False) -> Variabl
 def logsumexp(x: Variable, axis: Axes = -1, keep_dim: bool = False) -> Variable:
     """`log(sum(exp(X)))` over one or more axes, without overflow; -inf if they are empty or all -inf.
 
-    Also outputs the Softmax over those axes, which is the slope.
+    Also outputs the Softmax over those axes, which is its derivative.
     """
     same_dtype(x)
     side_outputs(Softmax=x.like())
@@ -88,14 +88,18 @@ def logsumexp(x: Variable, axis: Axes = -1, keep_dim: bool = False) -> Variable:
 logsumexp.grad_maker(twin("Softmax"))
 
 
-@op(no_grad=True)
-def argmax(x: Variable, axis: int = -1, keep_dim: bool = False) -> Variable:
-    """The position along an axis of the first maximum, or of the first NaN, as int64."""
+def _position_of_extreme(x: Variable, axis: int, keep_dim: bool) -> Variable:
     same_dtype(x, among=NUMBERS)
     return x.like(_reduced(x, axis, keep_dim, needs_elements=True), dtype="int64")
 
 
 @op(no_grad=True)
+def argmax(x: Variable, axis: int = -1, keep_dim: bool = False) -> Variable:
+    """The position along an axis of the first maximum, or of the first NaN, as int64."""
+    return _position_of_extreme(x, axis, keep_dim)
+
+
+@op(no_grad=True)
 def argmin(x: Variable, axis: int = -1, keep_dim: bool = False) -> Variable:
     """The position along an axis of the first minimum, or of the first NaN, as int64."""
-    return argmax.infer(x, axis, keep_dim)
+    return _position_of_extreme(x, axis, keep_dim)

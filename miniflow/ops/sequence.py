@@ -9,13 +9,13 @@ from miniflow.core.errors import InvalidError
 from miniflow.core.inference import side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
+from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
 from miniflow.ops.checks import same_dtype, twin
 
 PoolType = Annotated[
     Literal["sum", "average", "mean", "sqrt", "max", "min", "first", "last"],
     BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name),
 ]
-Weight = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 @op
@@ -48,7 +48,7 @@ def _check_even(width: int) -> None:
 
 
 @op
-def add_position_encoding(x: Variable, alpha: Weight = 1.0, beta: Weight = 1.0) -> Variable:
+def add_position_encoding(x: Variable, alpha: NonNegative = 1.0, beta: NonNegative = 1.0) -> Variable:
     """`alpha * X + beta * PE`, for dense [B, T, D] or ragged [N, D], with D even.
 
     With h = D / 2, columns k and h + k of PE are the sine and cosine of `position / 10000**(k / (h - 1))`.

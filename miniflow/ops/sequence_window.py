@@ -8,6 +8,7 @@ from miniflow.core.dims import agree, product
 from miniflow.core.dtypes import as_array
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
+from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
 from miniflow.ops.checks import column, integers, rank, same_dtype, twin
 from miniflow.ops.sequence_edit import Count
 
@@ -16,7 +17,7 @@ from miniflow.ops.sequence_edit import Count
 def sequence_enumerate(x: Variable, win_size: Count, pad_value: int = 0) -> Variable:
     """N-grams: row t holds the `win_size` ids from t on, with `pad_value` past the end of its sequence."""
     integers(x)
-    as_array(pad_value, x.dtype)
+    fits(pad_value, x.dtype)
     _ = column(x).parent
     return x.like([x.rows, win_size])
 

@@ -7,6 +7,7 @@ from miniflow.core.grad import GradContext, Grads
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.basic import fill_like
+from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
 from miniflow.ops.checks import broadcast, same_dtype, same_shape
 
 
@@ -24,7 +25,7 @@ def moving_average(x: Variable, value: Variable, rate: Variable) -> Variable:
     """`X + Rate * (Value - X)`, as the new value of X. Several in one step take effect in turn."""
     same_dtype(x, value, rate)
     same_shape(x, value)
-    agree(product(rate.dims), 1)
+    one_element(rate)
     return x.updated()
 
 

@@ -12,6 +12,7 @@ from miniflow import layers as L
 from miniflow.core.errors import InvalidError
 from miniflow.core.program import current_program
 from miniflow.core.variable import Variable
+from miniflow.ops.checks import Probability
 from miniflow.pretrained.checkpoint import Settings, Weights
 
 
@@ -67,7 +68,6 @@ ACTIVATIONS: dict[str, Callable[[Variable], Variable]] = {
     "linear": lambda x: x,
 }
 
-Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 def _named(bert: str, distilbert: str, default: Any = ...) -> Any:
