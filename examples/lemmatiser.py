@@ -10,12 +10,11 @@ FOLDER is as for tagger.py, such as release 2.5 of https://github.com/UniversalD
 (Silveira et al., 2014; CC BY-SA 4.0).
 """
 
-import argparse
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from tagger import numbered, read
+from tagger import arguments, numbered, read
 from tqdm import trange
 
 import miniflow as mf
@@ -77,9 +76,8 @@ def build(letter_count: int, steps: int, max_length: int) -> tuple[mf.Program, m
 
 
 def main(folder: Path, validate: bool, epochs: int, device: str) -> None:
-    if epochs < 1:
-        raise SystemExit(f"--epochs must be 1 or more, but is {epochs}")
-    counts = Counter(pairs_in(folder, "train"))
+    split = "dev" if validate else "test"
+    counts, scored = Counter(pairs_in(folder, "train")), pairs_in(folder, split)
     usual = dict(pair for pair, _ in reversed(counts.most_common()))  # each form's commonest lemma
     # New words are like rare ones, not like "the", so a common word is repeated only a few times.
     lessons = [pair for pair in usual.items() for _ in range(1 + int(np.log(counts[pair]) / np.log(4)))]
@@ -93,12 +91,10 @@ def main(folder: Path, validate: bool, epochs: int, device: str) -> None:
         feeds = mf.batches(train, BATCH, seed=rng)
         progress.set_postfix(loss=np.mean([float(executor.run(program, feed, [loss])[0]) for feed in feeds]))
 
-    scored = pairs_in(folder, split := "dev" if validate else "test")
-    forms, spelt = sorted({form for form, _ in scored}, key=lambda form: (len(form), form)), ["", *letters]
-    inference, feeds = (
-        program.prune(found),
-        mf.batches({"form": encode(forms, letters)}, BATCH, shuffle=False),
-    )
+    forms = sorted({form for form, _ in scored}, key=lambda form: (len(form), form))
+    spelt = ["", *letters]  # the letter of each id
+    inference = program.prune(found)
+    feeds = mf.batches({"form": encode(forms, letters)}, BATCH, shuffle=False)
     beams = [beam for feed in feeds for beam in executor.run(inference, feed, [found])[0].tolist()]
     best = {form: "".join(spelt[id] for id in beam[0]) for form, beam in zip(forms, beams, strict=True)}
     for name, words in ("all", scored), ("unseen", [pair for pair in scored if pair[0] not in usual]):
@@ -108,9 +104,4 @@ def main(folder: Path, validate: bool, epochs: int, device: str) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("folder", type=Path, help="the folder of the CoNLL-U files")
-    parser.add_argument("--validate", action="store_true", help="score dev instead of test")
-    parser.add_argument("--epochs", type=int, default=EPOCHS)
-    parser.add_argument("--device", default="cpu")
-    main(**vars(parser.parse_args()))
+    main(**arguments(__doc__, EPOCHS))

@@ -111,8 +111,6 @@ def build(vocabulary: Vocabulary, steps: int) -> tuple[mf.Program, mf.Variable, 
 
 
 def main(folder: Path, validate: bool, epochs: int, device: str) -> None:
-    if epochs < 1:
-        raise SystemExit(f"--epochs must be 1 or more, but is {epochs}")
     sentences = read(folder, "train")
     vocabulary, steps, rng = Vocabulary(sentences), -(-len(sentences) // BATCH), np.random.default_rng(0)
     train, scored = map(vocabulary.encode, [sentences, read(folder, "dev" if validate else "test")])
@@ -124,16 +122,23 @@ def main(folder: Path, validate: bool, epochs: int, device: str) -> None:
         progress.set_postfix(loss=np.mean([float(executor.run(program, feed, [loss])[0]) for feed in feeds]))
 
     inference, feeds = program.clone(for_test=True), mf.batches(scored, 256, shuffle=False)
-    accuracy = (
-        sum(float(executor.run(inference, feed, [right])[0]) for feed in feeds) / scored["tags"].shape[0]
-    )
+    correct = sum(float(executor.run(inference, feed, [right])[0]) for feed in feeds)
+    accuracy = correct / scored["tags"].shape[0]
     print(f"{'Dev' if validate else 'Test'} accuracy: {accuracy:.4f}")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def arguments(description: str, epochs: int) -> dict:
+    """The command line of a script that trains on CoNLL-U files, by default for so many epochs."""
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path, help="the folder of the CoNLL-U files")
     parser.add_argument("--validate", action="store_true", help="score dev instead of test")
-    parser.add_argument("--epochs", type=int, default=EPOCHS)
+    parser.add_argument("--epochs", type=int, default=epochs)
     parser.add_argument("--device", default="cpu")
-    main(**vars(parser.parse_args()))
+    given = parser.parse_args()
+    if given.epochs < 1:
+        parser.error(f"--epochs must be 1 or more, but is {given.epochs}")
+    return vars(given)
+
+
+if __name__ == "__main__":
+    main(**arguments(__doc__, EPOCHS))
