@@ -7,8 +7,8 @@ from miniflow.core.dims import product
 from miniflow.core.dtypes import FLOATS
 from miniflow.core.errors import InvalidError, MiniflowError, WrongTypeError
 from miniflow.core.grad import GradContext, differentiable_inputs
-from miniflow.core.program import Operation, Program, current_program, flatten
-from miniflow.core.variable import Variable, grad_var_name
+from miniflow.core.program import Operation, Program, current_program, flatten, listed
+from miniflow.core.variable import Variable, grad_var_name, same_type
 from miniflow.ops.basic import add_n, assign_like, fill_like
 
 Variables = Variable | Sequence[Variable]
@@ -23,7 +23,7 @@ def gradients(
 
     `target_gradients` weights each target's elements, and defaults to ones.
     """
-    program = current_program(*_listed(targets), *_listed(inputs), *_listed(target_gradients))
+    program = current_program(*_as_list(targets), *_as_list(inputs), *_as_list(target_gradients))
     wrt, targets = _float_variables(program, inputs), _float_variables(program, targets)
     for variable in wrt:
         if variable.weak_float and any(target.dtype == "float64" for target in targets):
@@ -43,7 +43,7 @@ def append_backward(
     loss: Variable, parameters: Sequence[Variable | str] | None = None
 ) -> list[tuple[Variable, Variable]]:
     """Differentiate a loss. Returns (parameter, gradient) for each given or trainable one that it uses."""
-    program = current_program(loss, *_listed(parameters))
+    program = current_program(loss, *_as_list(parameters))
     (loss,) = _float_variables(program, [loss])
     if product(loss.dims).size not in (1, None):
         raise InvalidError(f"the loss must be one number, but {loss!r} is not; take its mean first")
@@ -54,12 +54,12 @@ def append_backward(
     return [(parameter, found[parameter]) for parameter in wrt if parameter in found]
 
 
-def _listed(items: object) -> list:
+def _as_list(items: object) -> list:
     return list(items) if isinstance(items, list | tuple) else [items]
 
 
 def _float_variables(program: Program, items: object) -> list[Variable]:
-    variables = [program.var(item).original for item in _listed(items)]
+    variables = [program.var(item).original for item in _as_list(items)]
     for variable in variables:
         if variable.dtype not in FLOATS:
             raise WrongTypeError(f"only float variables have gradients, but got {variable!r}")
@@ -69,18 +69,19 @@ def _float_variables(program: Program, items: object) -> list[Variable]:
 def _backward(
     program: Program, targets: list[Variable], wrt: list[Variable], seeds: object
 ) -> dict[Variable, Variable]:
+    """Append the grad ops. Returns the gradient of each variable in `wrt` that the targets depend on."""
     operations = list(program.operations)
     varying = set(wrt)  # what depends on `wrt`, differentiably
     for operation in operations:
         if any(not varying.isdisjoint(held) for held in differentiable_inputs(operation).values()):
             varying.update(output for output in flatten(operation.outputs) if output.dtype in FLOATS)
 
-    given = [None] * len(targets) if seeds is None else _listed(seeds)
+    given = [None] * len(targets) if seeds is None else _as_list(seeds)
     if len(given) != len(targets):
         raise InvalidError(
             f"expected a target gradient for each of {len(targets)} targets, but got {len(given)}"
         )
-    terms: dict[Variable, list[Variable]] = defaultdict(list)
+    terms: dict[Variable, list[Variable]] = defaultdict(list)  # a gradient's terms, one from each use
     for target, seed in zip(targets, given, strict=True):
         terms[target].append(fill_like(target, 1) if seed is None else assign_like(seed, target))
 
@@ -89,6 +90,7 @@ def _backward(
     older = {variable for operation in operations for variable in flatten(operation.outputs)}
 
     def total(variable: Variable) -> Variable:
+        """The sum of a variable's terms, as a variable of its own named `<name>@GRAD`."""
         if variable not in found:
             gradient = add_n(terms[variable]) if len(terms[variable]) > 1 else terms[variable][0]
             if gradient in claimed or gradient in older or not gradient.producer:  # it has a name already
@@ -101,7 +103,7 @@ def _backward(
         arrived = {
             slot: total(output)
             for slot, held in operation.outputs.items()
-            for output in flatten({slot: held})  # only a grad op has several, and it is refused below
+            for output in listed(held)  # only a grad op has several, and it is refused below
             if output in terms and output in varying
         }
         wanted = [
@@ -131,8 +133,8 @@ def _differentiate(g: GradContext) -> list[tuple[Variable, Variable]]:
         for slot in g.wanted:
             if not hasattr(grads, "keys") or slot not in grads:
                 raise InvalidError(f"its grad maker gave no gradient for slot {slot}")
-            variables = flatten({slot: operation.inputs[slot]})
-            given = [None] * len(variables) if grads[slot] is None else _listed(grads[slot])
+            variables = listed(operation.inputs[slot])
+            given = [None] * len(variables) if grads[slot] is None else _as_list(grads[slot])
             if len(given) != len(variables):
                 raise InvalidError(
                     f"its grad maker gave {len(given)} gradients for the {len(variables)} in slot {slot}"
@@ -146,7 +148,7 @@ def _differentiate(g: GradContext) -> list[tuple[Variable, Variable]]:
 
 
 def _fitted(gradient: Variable, variable: Variable, slot: str) -> Variable:
-    if isinstance(gradient, Variable) and (gradient.dims, gradient.dtype) == (variable.dims, variable.dtype):
+    if same_type(gradient, variable):
         return gradient
     try:
         return assign_like(gradient, variable)

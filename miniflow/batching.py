@@ -47,8 +47,8 @@ def batches(
     count, *others = set(counts.values()) or {None}
     if others or count is None:
         raise InvalidError(f"all columns must hold the same number of examples, but they hold {counts}")
-    budget = rows if size is None else size if rows is None else None
-    if not isinstance(budget, int | np.integer) or budget < 1:
+    budget = rows if size is None else size
+    if None not in (size, rows) or not isinstance(budget, int | np.integer) or budget < 1:
         raise InvalidError(f"give either size or rows, as a positive integer; got size={size}, rows={rows}")
     order = np.random.default_rng(seed).permutation(count) if shuffle else np.arange(count)
     ragged = [_rows_per_example(tensor.lod) for tensor in tensors.values() if tensor.lod and rows]

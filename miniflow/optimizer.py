@@ -117,7 +117,7 @@ class Optimizer:
         return tuple(means)
 
     def _rate(self, first: Variable) -> Variable:
-        """A schedule's counter is named after the first parameter. `core.owners` knows it by its ops."""
+        """The step's learning rate. A schedule gets a step counter, named after the first parameter."""
         given = self.learning_rate
         if callable(given):
             step = parameter(current_program().unique_name(f"{first.name}@step"), [], "int64")
@@ -144,10 +144,8 @@ class Optimizer:
         """A value kept for a parameter, as `<parameter>@<name>`; numbered if another optimizer has that."""
         program = current_program()
         if self._state.get((param, name)) not in program:
-            unique, sizes = (
-                program.unique_name(f"{param.name}@{name}"),
-                param.shape if shape is None else shape,
-            )
+            unique = program.unique_name(f"{param.name}@{name}")
+            sizes = param.shape if shape is None else shape
             self._state[param, name] = parameter(unique, sizes, param.dtype, init, trainable=False)
         return self._state[param, name]
 

@@ -62,8 +62,8 @@ class Dim:
 
     def derive(self, compute: Callable[..., Any], *sources: Source, parent: Dim | None = None) -> Dim:
         """Like `computed`, but equal requests of this Dim give the same Dim, so it is computed once."""
-        keeper = self
-        if self._immortal:  # it would keep the others' program for ever
+        keeper = self  # the Dim that caches the result
+        if self._immortal:  # caching it here would keep the sources' program alive for ever
             others = (each.dim if isinstance(each, OffsetsOf) else each for each in (parent, *sources))
             keeper = next((each for each in others if isinstance(each, Dim) and not each._immortal), self)
         if (key := (self, compute, parent, *sources)) not in keeper._derived:
@@ -103,7 +103,7 @@ class Dim:
 
     @property
     def copy_of(self) -> Dim | None:
-        """The dimension whose `dense` this is, if any."""
+        """If this is the `dense` of a ragged dimension, that dimension."""
         return self.sources[0] if self.compute is int and isinstance(self.sources[0], Dim) else None
 
     def __repr__(self) -> str:
@@ -138,7 +138,7 @@ def product(sizes: Iterable[Dim | int]) -> Dim:
 
 
 def factors(dim: Dim) -> tuple[Dim, int]:
-    """A size and a fixed number whose product this is."""
+    """Split a size into another size and a fixed factor, which is 1 if there is none."""
     if dim.compute is _multiply and (count := getattr(dim.sources[1], "size", None)):
         return dim.sources[0], count  # type: ignore[return-value]
     return dim, 1
@@ -169,7 +169,7 @@ def agree(first: Dim | int, *others: Dim | int) -> Dim:
 
 @dataclass(frozen=True)
 class Check:
-    """A condition in the place of a size's function. The size is 0."""
+    """Wraps a condition as the function of a size, so that runs test it when they bind sizes."""
 
     condition: Callable[..., object]
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from miniflow.core.errors import InvalidError, not_found
 from miniflow.core.inference import Inference
-from miniflow.core.program import Operation, Slots, append_op, current_program, listed
+from miniflow.core.program import Operation, Slots, append_op, current_program, listed, map_slots
 from miniflow.core.variable import Variable, grad_var_name
 
 if TYPE_CHECKING:
@@ -33,18 +33,18 @@ class GradOp:
     def saved_name(self) -> str:
         return f"{self.forward.saved_name}_grad"
 
+    @staticmethod
+    def differentiated(forward: Operation, outputs: Container[str]) -> list[str]:
+        """The forward input slots whose gradients are among a grad op's output slots."""
+        return [slot for slot in forward.inputs if grad_var_name(slot) in outputs]
+
     def append(self, forward: Operation, inputs: Slots, wrt: Sequence[str]) -> Operation:
         operation = self.operation(forward, inputs, wrt)
         current_program().append(operation)
         return operation
 
     def operation(self, forward: Operation, inputs: Slots, wrt: Sequence[str]) -> Operation:
-        outputs: Slots = {}
-        for slot in wrt:
-            held = forward.inputs[slot]
-            outputs[grad_var_name(slot)] = (
-                tuple(v.like() for v in held) if isinstance(held, tuple) else held.like()
-            )
+        outputs = map_slots(Variable.like, {grad_var_name(slot): forward.inputs[slot] for slot in wrt})
         # The forward op may be pruned, so its checks are made here too.
         known = forward.inference
         inference = Inference(self.type, known.location, list(known.agreements), list(known.checks))
@@ -108,7 +108,7 @@ class GradContext:
 
 
 def values_of(forward: Operation) -> Slots:
-    """What a derived grad op reads. Its kernel uses only what it needs, and the rest is not kept."""
+    """The forward values that a derived grad op may read. Those that its kernel ignores are not kept."""
     return forward.inputs | {slot: output for slot, output in forward.outputs.items() if not output.updates}
 
 

@@ -44,7 +44,7 @@ def _is_array(entry: object) -> bool:
 
 
 def _check_beside_integers(entries: list[Any], place: int) -> None:
-    """Where a slice parts the ids from an integer, NumPy moves their axes to the front, which few expect."""
+    """Refuse a key like `[0, :, ids]`. NumPy moves the ids' axes to the front there, which few expect."""
     picks = [i for i, entry in enumerate(entries) if i == place or hasattr(entry, "__index__")]
     if picks[-1] - picks[0] >= len(picks):
         raise WrongTypeError("ids and an integer that are not side by side are ambiguous; index in two steps")

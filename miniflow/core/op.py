@@ -99,7 +99,7 @@ class Op(Generic[P, R]):
 
     @property
     def saved_name(self) -> str:
-        """Its name in any process, whatever other ops are defined there."""
+        """The name that finds this op in any process, whatever other ops are defined there."""
         return BUILT_IN + self.type if self.built_in and self.type not in RESERVED else self.infer.__name__
 
     @property
@@ -142,14 +142,18 @@ class Op(Generic[P, R]):
                 slots = _promoted(program, slots, self.promote)
         operation = self.operation(slots, checked, inference)
         program.append(operation)
-        for output in flatten(operation.outputs):
-            output.weak |= weak and output.dtype == self.promote == "int64"
+        if weak and self.promote == "int64":
+            for output in flatten(operation.outputs):
+                output.weak |= output.dtype == "int64"
         if self._passes_on_weak_floats(operation):
             operation.outputs["Out"].weak_float = operation.outputs["Out"].dtype == "float32"
         return operation
 
     def _passes_on_weak_floats(self, operation: Operation) -> bool:
-        """Whether its floats are all weak, and it would do the same in float64: no cast, draw or update."""
+        """Whether its output is a weak float, which `operands` may compute again in float64.
+
+        All its float inputs must be weak floats, and it must not cast, draw random numbers or update state.
+        """
         floats = [variable for variable in flatten(operation.inputs) if variable.dtype in FLOATS]
         if not (floats and all(variable.weak_float for variable in floats)):
             return False

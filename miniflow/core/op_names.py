@@ -1,11 +1,12 @@
-"""How an op of a user's and a built-in one share a name, so that a new built-in op breaks no program.
+"""How a user's op and a built-in op share a name, so that a new built-in op breaks no program.
 
-The plain name means the user's op, whose type then starts with USER. BUILT_IN before it means the other.
+If both are named `x`, the name "x" means the user's op, whose type is then "user.x". The name "miniflow.x"
+always means the built-in op.
 """
 
 USER, BUILT_IN = "user.", "miniflow."
 
-# No user's op may have one of these names. Files hold them plain, and every other built-in op after BUILT_IN.
+# The ops of version 0.1.0. Saved files name them without a prefix, so no user's op may have these names.
 RESERVED = frozenset(
     """
     adagrad adam add_n add_position_encoding argmax assign_like c_allreduce_mean c_allreduce_sum

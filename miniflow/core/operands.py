@@ -1,7 +1,12 @@
-"""Brings the operands of an expression to one dtype, and turns its numbers and arrays into constants."""
+"""Type promotion: brings an expression's operands to one dtype, and makes constants of numbers and arrays.
+
+As in JAX, a *weak* variable takes the dtype of the variable that it meets. Bools are weak, and so are
+integers computed from bools and numbers alone. A *weak float* is a float32 computed from those alone.
+"""
 
 from __future__ import annotations
 
+from functools import partial
 from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, Union
 
@@ -32,7 +37,7 @@ def apply(op: str, inputs: dict[str, Variable], **attrs: object) -> Variable:
 
 
 def apply_exactly(op: str, x: Variable, **attrs: object) -> Variable:
-    """The same for an op that makes integers of integers, so that the result is weak if `x` is."""
+    """`apply` for an op that keeps integers as integers. Its result is weak if `x` is."""
     out = apply(op, {"X": x}, **attrs)
     out.weak |= x.weak and out.dtype not in FLOATS
     return out
@@ -61,7 +66,7 @@ def _checked(value: Any) -> Any:
 
 
 def _common_dtype(values: list[Any]) -> tuple[str, bool]:
-    """NumPy's result type, but that constants give way to a float variable. Also whether it is weak."""
+    """The result's dtype, and whether it is weak. Constants give way to a float variable; else as NumPy."""
     strong = [v for v in values if is_variable(v) and not v.weak]
     deciding = [v for v in strong if not _is_constant(v)] or strong
     types = [v.dtype if is_variable(v) else v for v in values]
@@ -108,10 +113,9 @@ def _in_float64(program: Program, variable: Variable, done: dict[Variable, Varia
     """Append the ops of a weak float again, so that the numbers in them keep all their digits."""
     if variable.weak_float and variable not in done:
         source: Any = variable.producer
+        widened = partial(_in_float64, program, done=done)
         inputs = {
-            slot: _in_float64(program, held, done)
-            if is_variable(held)
-            else [_in_float64(program, each, done) for each in held]
+            slot: widened(held) if is_variable(held) else [*map(widened, held)]
             for slot, held in source.inputs.items()
         }
         attrs = {name: "float64" if name == "dtype" else value for name, value in source.attrs.items()}

@@ -40,7 +40,7 @@ class Operators:
     __iter__ = None  # or Python would iterate by `x[0]`, `x[1]` and so on, without end
 
     def __array_function__(self: Any, function: Any, types: object, args: object, kwargs: object) -> Any:
-        """Or NumPy would take a variable for a scalar object, and `np.dot(x, w)` would be `x * w`."""
+        """Without this NumPy takes a variable for a scalar object, and `np.dot(x, w)` builds `x * w`."""
         if function in (np.shape, np.ndim):
             return getattr(self, function.__name__)
         raise WrongTypeError(
@@ -172,12 +172,9 @@ class Operators:
         return out
 
     def astype(self: Any, dtype: DTypeLike) -> Variable:
-        widens = self.weak_float and dtype_name(dtype) == "float64"
-        return (
-            converted(self.program.active(), self, "float64")
-            if widens
-            else apply("cast", {"X": self}, dtype=dtype)
-        )
+        if self.weak_float and dtype_name(dtype) == "float64":
+            return converted(self.program.active(), self, "float64")
+        return apply("cast", {"X": self}, dtype=dtype)
 
     def sum(self: Any, axis: Axis = None, keepdims: bool = False) -> Variable:
         widened = self if self.dtype in (*FLOATS, "int64") else apply_exactly("cast", self, dtype="int64")
@@ -207,13 +204,13 @@ def _affine(op: str, x: Any, y: Any) -> Variable:
 def _compare(op: str, x: Any, other: object) -> Variable:
     if isinstance(other, int) and x.dtype not in FLOATS:
         limits = np.iinfo("int64" if x.weak else x.dtype)
-        if not limits.min <= other <= limits.max:  # every element is on one side of it, as of an infinity
+        if not limits.min <= other <= limits.max:  # out of range, so it compares as an infinity does
             other = np.inf if other > 0 else -np.inf
     return binary(op, x, other)
 
 
 def _equality(op: str, x: object, other: object) -> Variable:
-    """What holds no numbers, such as None or a name, is left to Python, which finds it unequal."""
+    """`==` or `!=`. A value that holds no numbers, such as None, is unequal by Python's rules."""
     if not (is_variable(other) or isinstance(other, Number | list | tuple) or hasattr(other, "__array__")):
         return NotImplemented
     try:

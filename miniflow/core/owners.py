@@ -1,7 +1,8 @@
-"""Whose optimizer state a scope holds.
+"""Which optimizer or schedule each value of optimizer state belongs to.
 
-Optimizers use the same names, such as `table@moment1` and `table@step`, so a name does not say whether a
-value may be continued. Its owner does. Owners are read off a program's ops, so a loaded program has them too.
+All optimizers use the same names, such as `table@moment1` and `table@step`, so a name does not say whether a
+program may resume from a value. The scope therefore records an owner for each. Owners are derived from a
+program's ops, so a loaded program has them too.
 """
 
 import hashlib
@@ -70,9 +71,9 @@ def _dependents(source: Variable, operations: Sequence[Operation]) -> list[Opera
 
 
 def _schedule(counter: Variable, later: Sequence[Operation]) -> list[object]:
-    """The ops that make a rate of a counter, without the names of their variables.
+    """The ops that compute a learning rate from a step counter, without the names of their variables.
 
-    They follow its `increment`, and end where the rate is cast to the parameters' dtypes.
+    They follow the counter's `increment`, and end where the rate is cast to the parameters' dtypes.
     """
     built = list(takewhile(lambda operation: not operation.updates_state, later))
     casts = [operation for operation in _dependents(counter, built) if operation.type == "cast"]
@@ -80,9 +81,8 @@ def _schedule(counter: Variable, later: Sequence[Operation]) -> list[object]:
     numbers: dict[Variable, int] = {counter: 0}
     described: list[object] = []
     for operation in built[: built.index(last) + 1] if last in built else ():
-        described.append(
-            (operation.type, operation.given_attrs, [*map(numbers.get, flatten(operation.inputs))])
-        )
+        inputs = [numbers.get(variable) for variable in flatten(operation.inputs)]
+        described.append((operation.type, operation.given_attrs, inputs))
         for output in flatten(operation.outputs):
             numbers[output] = len(numbers)
     return described
@@ -91,10 +91,13 @@ def _schedule(counter: Variable, later: Sequence[Operation]) -> list[object]:
 def hand_over(
     held: Mapping[str, Owner], wanted: Mapping[str, Owner], stored: Collection[str]
 ) -> tuple[dict[str, str], dict[str, Owner]]:
-    """Give each wanted name its owner's value, and set aside what others have there.
+    """Plan how a scope's optimizer state is renamed for a program.
 
-    Returns where each value that stays in use or moves comes from, by its new name; and the new owners.
-    A wanted name without a source starts anew.
+    `held` has the scope's owners, `wanted` the program's, and `stored` the names that have a value. Each
+    wanted name gets the value that its owner left. Another owner's value there moves to `<name>#<owner>`.
+
+    Returns a map from new names to old ones, and the owners under the new names. A wanted name that is not
+    in the map starts from its initializer.
     """
     sources = {
         name: name
@@ -118,14 +121,14 @@ def hand_over(
 
 
 def _claimed(owners: Mapping[str, Owner], wanted: Mapping[str, Owner]) -> dict[str, Owner]:
-    """Each parameter now goes with the counter that trains it. A frozen one stays with its last counter."""
+    """The owners, with each parameter listed under the counter that now trains it, or that last did."""
     counters = {name: owner for name, owner in wanted.items() if owner.kind.startswith("schedule ")}
     result = {**owners, **wanted}
     for name, owner in owners.items():
         if rivals := [counter for counter, other in counters.items() if other.kind == owner.kind]:
             trains = set(owner.trains)
             for rival in rivals:
-                if rival.rpartition("@")[0] != name.rpartition("@")[0]:  # `_1` counts on beside the first
+                if rival.rpartition("@")[0] != name.rpartition("@")[0]:  # else it is `@step_1` beside `@step`
                     trains -= set(wanted[rival].trains)
             trains.update(wanted[name].trains if name in wanted else ())
             result[name] = Owner(owner.kind, tuple(sorted(trains)))

@@ -19,7 +19,7 @@ from miniflow.core.op import Op
 from miniflow.core.program import Operation, Program, Role, Slots, flatten, listed
 from miniflow.core.registry import registry
 from miniflow.core.values import first_value
-from miniflow.core.variable import Alias, Parameter, ParameterAlias, Variable, grad_var_name
+from miniflow.core.variable import Alias, Parameter, ParameterAlias, Variable
 
 
 def _op(module: str, name: str) -> Op:
@@ -53,8 +53,7 @@ def _owning(operation: Operation, role: Role) -> Operation:
 def _reduce_operation(operation: Operation) -> tuple[Any, ...]:
     op, inputs, forward, role = operation.op, operation.inputs, operation.forward, operation.role
     if isinstance(op, GradOp) and forward:
-        wrt = [slot for slot in forward.inputs if grad_var_name(slot) in operation.outputs]
-        return _grad_operation, (forward, inputs, wrt, role)
+        return _grad_operation, (forward, inputs, op.differentiated(forward, operation.outputs), role)
     return _operation, (op, inputs, dict(operation.attrs), operation.inference.location, role)
 
 

@@ -99,10 +99,10 @@ class Program:
         self.for_test = False
         self.loaded: frozenset[str] | None = None  # for a program from a file: its parameters' names there
         self.unpruned: Program | None = None  # for a pruned program: the whole one
-        self.sharded: frozenset[Parameter] = frozenset()  # those whose rows training deals out to the ranks
+        self.sharded: frozenset[Parameter] = frozenset()  # the tables whose rows are split among the ranks
         self.version = 0  # counts changes, so that executors know when to plan again
         self._generation = 0  # how many clonings lie between it and a program that was built
-        self.plans: dict[tuple[Any, ...], Any] = {}  # executors' own, kept here to go with the program
+        self.plans: dict[tuple[Any, ...], Any] = {}  # executors keep them here, to be freed with the program
         self._aliases: dict[Variable, Variable] = {}
         self._by_name: dict[str, Variable] = {}
         self._stems: Counter[str] = Counter()
@@ -133,9 +133,10 @@ class Program:
         return listing.svg(self)
 
     def active(self, *others: Variable) -> Program:
-        """Where an op on this program's variables, and on `others`, goes: the entered program, if any.
+        """The program to which an op on this program's variables and on `others` is appended.
 
-        A clone has its source's variables too, so it goes before that.
+        That is the entered program, if any. Otherwise a clone wins over its source, since it holds the
+        variables of both.
         """
         if entered := _entered.get():
             return entered[-1]
@@ -156,7 +157,7 @@ class Program:
     def var(self, name: str | Variable) -> Variable:
         """The variable of this name. Given a variable, check that it is in this program.
 
-        What is built on the variable of a name goes into this program, even if it is a clone.
+        In a clone, a name gives an alias, so that ops on it are appended to the clone and not to its source.
         """
         if isinstance(name, Variable):
             if name not in self._variables:
@@ -175,7 +176,7 @@ class Program:
         return self._aliases.setdefault(variable, variable.seen_from(self))
 
     def resolve(self, variables: Variables) -> list[Variable]:
-        """`var` of each of several, or of the only one."""
+        """Apply `var` to one variable or name, or to each of several."""
         return [*map(self.var, [variables] if isinstance(variables, Variable | str) else variables)]
 
     def find(self, name: str) -> Variable | None:
@@ -256,8 +257,7 @@ class Program:
                 yield
         except BaseException:
             del self.operations[operations:]
-            for variable in self.variables[variables:]:
-                del self._variables[variable], self._by_name[variable.name]
+            self._forget(self.variables[variables:])
             raise
         finally:
             self._role = outer

@@ -30,7 +30,8 @@ class OpRegistry:
         self.devices: list[str] = ["cpu", "cuda"]
         self.version = 0  # counts changes, so that executors know when to plan again
         self._kernels: dict[Key, dict[str, Kernel]] = {}
-        self._replaced: dict[Key, dict[str, Kernel]] = {}  # built-in ones, which still give their gradients
+        # Built-in kernels that a user has replaced. Gradients are still derived from them.
+        self._replaced: dict[Key, dict[str, Kernel]] = {}
         self._plugin_group = plugin_group  # None once loading has begun
         self._loading = threading.RLock()
 
@@ -126,7 +127,7 @@ class OpRegistry:
         return any(self._derivable((type, device, dtype)) for device in self.devices for dtype in FLOATS)
 
     def _derivable(self, key: Key) -> dict[str, Any]:
-        """The plain `jit` kernel, which then serves every library; or else those of the libraries."""
+        """The `jit` kernels to derive a gradient from, by library. A plain one serves every library."""
         variants = self._kernels.get(key, {}) | self._replaced.get(key, {})
         found = {library: kernel for library, kernel in variants.items() if hasattr(kernel, "gradient")}
         return {"plain": found["plain"]} if "plain" in found else found

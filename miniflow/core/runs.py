@@ -16,12 +16,15 @@ class Runs:
     def wait(self) -> None:
         """Wait until the other threads' runs have ended. The caller holds the lock, which is free meanwhile.
 
-        A kernel may start a run of its own. Two such kernels would wait for each other, so they do not.
+        A kernel may start a run of its own. If two such kernels waited for each other they would deadlock,
+        so a thread that is inside a run stops waiting once every active thread is waiting too.
         """
         thread = threading.get_ident()
         try:
             self.waiting.add(thread)
-            while (others := set(self.active.values())) and not thread in others <= self.waiting:
+            while running := set(self.active.values()):
+                if thread in running and running <= self.waiting:
+                    break
                 self._ended.wait(RECHECK)
         finally:
             self.waiting.discard(thread)
@@ -32,6 +35,6 @@ class Runs:
             self._ended.notify_all()
 
     def forget_other_threads(self) -> None:
-        """For a forked child, which has none of them."""
+        """Call this in a forked child, where the parent's other threads do not exist."""
         self.active = {run: thread for run, thread in self.active.items() if thread == threading.get_ident()}
         self.waiting.clear()

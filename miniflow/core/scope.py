@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -24,17 +24,18 @@ from miniflow.core.variable import Parameter, Variable
 
 @dataclass(frozen=True)
 class Ownership:
-    """Whose a scope's values are. It is saved and pickled with them."""
+    """Which models and optimizers a scope's values belong to. It is saved and pickled with them."""
 
     models: list[Model] = field(default_factory=list)
     state: dict[str, Owner] = field(default_factory=dict)
 
 
-# Kept by program version, since a plan binds its state again after every assignment to the scope.
+# Cached by program version, since a plan binds its state again after every assignment to the scope.
 _claims: WeakKeyDictionary[Program, tuple[int, Model, dict[str, Owner]]] = WeakKeyDictionary()
 
 
 def _claims_of(program: Program) -> tuple[Model, dict[str, Owner]]:
+    """A program's unnamed layers, and the owner of each optimizer state that it updates."""
     if program not in _claims or _claims[program][0] != program.version:
         _claims[program] = program.version, Model.of(program), owners_in(program)
     return _claims[program][1:]
@@ -49,11 +50,11 @@ class Scope(MutableMapping[str, LoDTensor]):
         self.lock = threading.RLock()  # held to use the scope, and for the whole of a run that writes
         self.runs = Runs(self.lock)
         self.version = 0  # counts replaced arrays, so that plans know when to look them up again
-        self.changes = 0  # counts those, and the runs that wrote state
-        self.shares: dict[str, Share] = {}  # of the values that are only this rank's rows of a table
-        self.divisions = 0  # counts the values that became shares or ceased to be
+        self.changes = 0  # counts replaced arrays and the runs that wrote state
+        self.shares: dict[str, Share] = {}  # for each value that is only this rank's rows of a table
+        self.divisions = 0  # counts the changes in which values are shares
         self._arrays: dict[str, Array] = {}
-        self._bound: dict[str, Device] = {}  # where runs use a value; that settles its shape and dtype
+        self._bound: dict[str, Device] = {}  # where runs use each value; use fixes its shape and dtype
         self._unnamed = UnnamedLayers()
         self._owners: dict[str, Owner] = {}
 
@@ -63,7 +64,7 @@ class Scope(MutableMapping[str, LoDTensor]):
 
     def live(self, key: str | Variable) -> Array:
         """A value, not copied, for a caller that holds the lock and only reads it."""
-        return self._settled(self._known(key))
+        return self._synchronized(self._known(key))
 
     def __setitem__(self, key: str | Variable, value: Any) -> None:
         self._assign([(key, value)])
@@ -73,11 +74,12 @@ class Scope(MutableMapping[str, LoDTensor]):
 
         Another scope is read between two of its updates.
         """
-        with other.lock if isinstance(other, Scope) else nullcontext():
-            given = dict(other, **values)
-            shares = (
-                {k: v for k, v in other.shares.items() if k not in values} if isinstance(other, Scope) else {}
-            )
+        if isinstance(other, Scope):
+            with other.lock:
+                given = dict(other, **values)
+                shares = {name: share for name, share in other.shares.items() if name not in values}
+        else:
+            given, shares = dict(other, **values), {}
         self._assign(given.items(), shares)
 
     def _assign(self, items: Collection[tuple[str | Variable, Any]], given: Mapping[str, Share] = {}) -> None:
@@ -88,11 +90,9 @@ class Scope(MutableMapping[str, LoDTensor]):
                 if not isinstance(key, str | Variable):
                     raise WrongTypeError(f"a scope holds values by name, but got the key {key!r}")
                 name = self._name(key)
-                old = self._settled(name) if name in self._bound else None
-                array, shape = (
-                    dense_array(name, value, getattr(old, "dtype", None)),
-                    getattr(old, "shape", None),
-                )
+                old = self._synchronized(name) if name in self._bound else None
+                dtype, shape = (None, None) if old is None else (old.dtype, old.shape)
+                array = dense_array(name, value, dtype)
                 share = given.get(name) or self.shares.get(name)
                 shares[name] = share if share and array.shape[:1] == (share.rows,) else None
                 if share and shape:
@@ -117,13 +117,13 @@ class Scope(MutableMapping[str, LoDTensor]):
         self.changes += 1
 
     def _note_shares(self, shares: Mapping[str, Share | None]) -> None:
-        """Say of these values which share each is, if any."""
+        """Record which share each of these values is. None means that it is whole."""
         self.divisions += any(bool(share) != (name in self.shares) for name, share in shares.items())
         self.shares = {name: share for name, share in {**self.shares, **shares}.items() if share}
 
     def __delitem__(self, key: str | Variable) -> None:
         with self.lock:
-            self._settled(name := self._known(key))
+            self._synchronized(name := self._known(key))
             del self._arrays[name]
             self._bound.pop(name, None)
             self._owners.pop(name, None)
@@ -162,7 +162,7 @@ class Scope(MutableMapping[str, LoDTensor]):
         return [self._bind(parameter, device, not program.for_test) for parameter in parameters]
 
     def arrange_for(self, program: Program) -> None:
-        """Put the values that this program continues under the names that it has for them."""
+        """Rename the unnamed weights and optimizer state that this program resumes to the program's names."""
         try:
             self._match_layers(program.unpruned or program)
         except InvalidError:
@@ -184,12 +184,10 @@ class Scope(MutableMapping[str, LoDTensor]):
                 raise InvalidError(
                     f"the scope has only one rank's share of {name!r}, and this needs all its rows"
                 )
+        elif initialise and isinstance(parameter, Shard):
+            value = first_share(parameter)
         elif initialise:
-            value = (
-                first_share(parameter)
-                if isinstance(parameter, Shard)
-                else first_value(parameter, parameter.init)
-            )
+            value = first_value(parameter, parameter.init)
         else:
             raise NotFoundError(
                 f"parameter {name!r} is not in the scope, and a program for inference initialises nothing; "
@@ -201,9 +199,8 @@ class Scope(MutableMapping[str, LoDTensor]):
             parameter.whole.stored = True
             parameter.share = self.shares.get(name, replace(parameter.share, source=0))
             if name in self._arrays and name not in self.shares:
-                value, parameter.share = parameter.cut(
-                    to_host(dense_array(name, value, None, parameter.whole.shape))
-                )
+                whole = to_host(dense_array(name, value, None, parameter.whole.shape))
+                value, parameter.share = parameter.cut(whole)
         parameter.stored = True
         return dense_array(name, value, parameter.dtype, parameter.shape)
 
@@ -223,6 +220,7 @@ class Scope(MutableMapping[str, LoDTensor]):
         return self._arrays[name]
 
     def _match_layers(self, program: Program) -> None:
+        """Give the program's unnamed layers the values of the loaded layers that match them."""
         model, unnamed = _claims_of(program)[0], self._unnamed
         if not model.layers:
             return
@@ -252,7 +250,7 @@ class Scope(MutableMapping[str, LoDTensor]):
         used = {source for source in sources.values() if sources.get(source) == source}
         arrays, shares = {}, {name: self.shares.get(source) for name, source in moves.items()}
         for name, source in moves.items():
-            array = self._settled(source)
+            array = self._synchronized(source)
             arrays[name] = CPU.copy(array) if source in used else array
             used.add(source)
         for name in {*moves, *moves.values()}:
@@ -265,7 +263,7 @@ class Scope(MutableMapping[str, LoDTensor]):
             self._note_shares(shares)
             self._replaced()
 
-    def _settled(self, name: str) -> Array:
+    def _synchronized(self, name: str) -> Array:
         """A value, once no run is still writing it."""
         self._bound.get(name, CPU).synchronize()
         return self._arrays[name]

@@ -15,6 +15,10 @@ from miniflow.core.variable import Variable, grad_var_name
 Names = dict[str, str | tuple[str, ...]]  # slot -> a value's name, or those of a list slot
 
 
+def names_of(slots: Slots) -> Names:
+    return map_slots(lambda variable: variable.name, slots)
+
+
 class _Data(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(
         frozen=True, extra="forbid", ser_json_inf_nan="strings", defer_build=True
@@ -35,8 +39,8 @@ class Statement(_Data):
     def of(operation: Operation, forward: int | None = None) -> Statement:
         return Statement(
             type=operation.op.saved_name,
-            inputs=map_slots(lambda variable: variable.name, operation.inputs),
-            outputs=map_slots(lambda variable: variable.name, operation.outputs),
+            inputs=names_of(operation.inputs),
+            outputs=names_of(operation.outputs),
             attrs={} if operation.forward else dict(operation.attrs),
             forward=forward,
             location=operation.inference.location,
@@ -60,7 +64,7 @@ class Statement(_Data):
         for slot, held in inputs.items():
             if slot not in models or _types(held) != _types(models[slot]):
                 raise InvalidError(f"input {slot!r} of {self.type} does not fit its forward operation")
-        return grad.append(forward, inputs, [s for s in forward.inputs if grad_var_name(s) in self.outputs])
+        return grad.append(forward, inputs, grad.differentiated(forward, self.outputs))
 
 
 def _types(held: Variable | tuple[Variable, ...]) -> list[object]:

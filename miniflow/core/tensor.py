@@ -168,9 +168,9 @@ class LoDTensor:
         count = len(self)
         if isinstance(index, slice):
             picked = range(count)[index]
-            return (
-                self._between(picked.start, len(picked)) if picked.step == 1 else self.take(np.array(picked))
-            )
+            if picked.step == 1:
+                return self._between(picked.start, len(picked))
+            return self.take(np.array(picked))
         if isinstance(index, tuple) or index is None or index is Ellipsis:
             raise WrongTypeError(
                 "a LoDTensor is indexed by sequence alone; for other axes, index its `.data`"
@@ -295,7 +295,7 @@ def _packed(sequences: list[Any], offsets: Offsets, example: float) -> np.ndarra
     with suppress(struct.error, TypeError):
         for start, stop in pairwise([*starts, len(sequences)]):
             flat: list[Any] = []
-            deque(map(flat.extend, sequences[start:stop]), 0)
+            deque(map(flat.extend, sequences[start:stop]), maxlen=0)  # a loop that runs in C
             layout = struct.Struct(f"{offsets[stop] - offsets[start]}{code}")
             partial(layout.pack_into, numbers.data, 8 * offsets.item(start))(*flat)  # `f(a, *b)` would copy b
         return numbers

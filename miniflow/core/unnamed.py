@@ -1,8 +1,8 @@
 """Layers without a name: their generated names, and how a model built again finds their saved weights.
 
 Each such layer draws a random name, so that two models never share weights by accident. A scope
-remembers the unnamed layers of each model that used it. Once it is loaded, those models are waiting: a
-program with the same layers takes the place of one, and the scope renames the values to suit.
+remembers the unnamed layers of each model that used it. In a loaded scope those layers are *waiting* until
+a program with the same layers runs there. The scope then renames their values to that program's names.
 """
 
 from __future__ import annotations
@@ -53,18 +53,18 @@ def _layers(shapes: Iterable[tuple[str, Shape]]) -> Layers:
 
 
 def _has_weights(layer: str) -> bool:
-    """Whether it is more than the counter of a random op, which may come and go between two builds."""
+    """False for a random op's counter, which needs no match since dropout may be added or removed."""
     return not given_name(layer).endswith("_seed")
 
 
 @dataclass(frozen=True)
 class Model:
-    """A program's unnamed layers in the order of declaration, and what else tells it from its likes."""
+    """A program's unnamed layers in the order of declaration, and what tells it from similar programs."""
 
     layers: Layers
     named: tuple[str, ...] = ()  # its other weights
     feeds: tuple[str, ...] = ()
-    seed: int | None = None  # None for values of no known program, whose order is unknown too
+    seed: int | None = None  # None for layers of no known program; their order is then unknown too
 
     @staticmethod
     def of(program: Program) -> Model:
@@ -132,13 +132,17 @@ class UnnamedLayers:
         self.successors: dict[str, str] = {}  # a layer's former name -> its present one
 
     def match(self, built: Model, stored: Mapping[str, Shape]) -> dict[str, str]:
-        """The waiting layers that `built` continues, each with its name there. Raises if they differ."""
+        """Map waiting layers to the layers of `built` that resume them. Raises if none match fully.
+
+        `stored` has the shape of each value in the scope.
+        """
         listed = {layer for model in self.models for layer in model.layers}
         known, held = listed & built.layers.keys(), _layers(stored.items())
         new = built.without(known)
         if new.layers.keys() <= held.keys():
             return {}
-        strays = Model(held).without({*listed, *self.taken, *built.layers})
+        strays = Model(held).without({*listed, *self.taken, *built.layers})  # such as values copied by name
+        # Of each model that shares exactly the known layers with `built`, the layers that are left.
         rests = [
             model.without(known)
             for model in [*self.models, strays]

@@ -50,7 +50,7 @@ def first_value(parameter: Parameter, init: Initializer) -> np.ndarray:
 
 
 def _distribution(init: Initializer, shape: tuple[int, ...]) -> Initializer | None:
-    """What draws the same numbers as `init` when it is called block by block, if that is known."""
+    """An initializer that can be called block by block to draw the same numbers as `init`, or None."""
     if type(init) in DISTRIBUTIONS and all(map(np.isscalar, vars(init).values())):
         return init.for_shape(shape) if isinstance(init, Xavier) else init
     return None

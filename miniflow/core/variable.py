@@ -79,7 +79,7 @@ class Variable(Operators):
         rows: Dim | int | None = None,
         dtype: str | None = None,
     ) -> Variable:
-        """In an op's body: an output like this variable, but for what is given."""
+        """In an op's body: an output like this variable, except for the arguments that are given."""
         dims = self.dims if dims is None else tuple(dims)
         return Variable(dims if rows is None else (rows, *dims[1:]), dtype or self.dtype)
 
@@ -95,7 +95,7 @@ class Variable(Operators):
         return self
 
     def seen_from(self, clone: Program) -> Variable:
-        """This variable, such that what is built on it goes into `clone`."""
+        """An alias of this variable. Ops on the alias are appended to `clone`."""
         alias = object.__new__(ParameterAlias if isinstance(self, Parameter) else Alias)
         alias.__dict__, alias.program = self.__dict__, clone
         return alias
@@ -103,6 +103,11 @@ class Variable(Operators):
     def __repr__(self) -> str:
         lod = f", lod_level={self.lod_level}" if self.lod_level else ""
         return f"{type(self.original).__name__}({self.name!r}, {list(self.shape)}, {self.dtype!r}{lod})"
+
+
+def same_type(value: object, variable: Variable) -> bool:
+    """Whether `value` is a variable with the same dtype and the very same dimensions."""
+    return isinstance(value, Variable) and (value.dims, value.dtype) == (variable.dims, variable.dtype)
 
 
 class Parameter(Variable):

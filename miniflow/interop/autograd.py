@@ -107,9 +107,9 @@ class _Graph:
                     "wrap program.clone(for_test=True), or feed the seed"
                 )
 
-    def state(self) -> object:
-        """Differs once the parameters may have changed."""
-        return self.program.parameters and self.scope.changes
+    def state(self) -> int:
+        """A number that changes whenever the program's parameters may have."""
+        return self.scope.changes if self.program.parameters else 0
 
     def _differentiate(
         self, wrt: tuple[Variable, ...], targets: tuple[Variable, ...]
@@ -139,6 +139,7 @@ class Miniflow(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, graph: _Graph, lods: list[LoD], made: list[LoD], *rows: Any) -> Any:
+        """`lods` are the inputs' LoDs. The outputs' are appended to `made`, and only their rows returned."""
         results = graph.run(graph.program, dict(zip(graph.inputs, rows, strict=True)), lods, graph.outputs)
         made += [result.lod for result in results]
         ctx.graph, ctx.lods, ctx.state = graph, lods, graph.state()

@@ -74,7 +74,8 @@ def to_torch(data: Array, lod: LoD) -> Any:
 def nested(rows: Any, lod: LoD, peers: Iterable[Any] = ()) -> Any:
     """The inverse of `packed`.
 
-    PyTorch combines two jagged tensors only if they share one offsets tensor, so it takes a peer's that fits.
+    PyTorch combines two jagged tensors only if they share one offsets tensor. So the result reuses that of a
+    tensor in `peers`, if one has the same offsets.
     """
     if not lod:
         return rows

@@ -91,23 +91,24 @@ def _path(path: object) -> Path:
 
 
 def _parameters(program: Program, scope: Scope) -> list[Parameter]:
-    """A test clone still declares the optimizer's state, which it need not have."""
+    """The parameters to save. A test clone still declares optimizer state, which the scope may lack."""
     read = {variable for operation in program.operations for variable in flatten(operation.inputs)}
     return [p for p in program.parameters if not program.for_test or p in read or p in scope]
 
 
 def _ownership(program: Program, scope: Scope, saved: Collection[str]) -> Ownership:
-    """A program for inference is the only model in its file, and `load` sees that for itself."""
+    """The owners to save. A program for inference needs no models: `load` finds its only one."""
     ownership = scope.ownership
     state = {name: owner for name, owner in ownership.state.items() if name in saved}
     return Ownership([] if program.for_test else ownership.models, state)
 
 
 def _record(program: Program, described: ProgramRecord, owners: Ownership) -> FileRecord:
-    """The file's record but for its tensors' checksums, once it is known to load."""
+    """The file's record, without the tensors' checksums. Raises unless the program would load again."""
     record = FileRecord(version=VERSION, program=described, owners=owners)
     text = _json(record)
-    record.program_checksum, record.owners_checksum = _field_checksum(text, "program"), _field_checksum(text, "owners")
+    record.program_checksum = _field_checksum(text, "program")
+    record.owners_checksum = _field_checksum(text, "owners")
     check_copy(program, _parsed(text)[1])
     return record
 
@@ -162,10 +163,8 @@ def _parsed(text: str) -> tuple[FileRecord, Program]:
         raise
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"]))
-        raise InvalidError(
-            f"its program is damaged: {fault['msg']}" + f" at {place!r}" * bool(place)
-        ) from None
+        place = f" at {'.'.join(map(str, fault['loc']))!r}" if fault["loc"] else ""
+        raise InvalidError(f"its program is damaged: {fault['msg']}{place}") from None
     except Exception as error:  # the file decides what the ops are called with
         raise InvalidError(f"its program is damaged: {error!r}") from error
 

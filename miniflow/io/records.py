@@ -15,14 +15,13 @@ from miniflow.core.errors import InvalidError, NotFoundError
 from miniflow.core.grad import values_of
 from miniflow.core.inference import restoring
 from miniflow.core.leaves import data, parameter
-from miniflow.core.program import Operation, Program, Role, Slots, flatten, map_slots
+from miniflow.core.program import Operation, Program, Role, Slots, flatten, listed, map_slots
 from miniflow.core.registry import registry
 from miniflow.core.scope import Ownership
-from miniflow.core.variable import Initializer, Parameter, Variable, grad_var_name
+from miniflow.core.subprogram import Names, names_of
+from miniflow.core.variable import Initializer, Parameter, grad_var_name, same_type
 
 VERSION = 2
-
-Names = dict[str, str | tuple[str, ...]]  # slot -> a variable's name, or those of a list slot
 
 
 class Record(pydantic.BaseModel):
@@ -121,16 +120,12 @@ def _describe_operation(operation: Operation, forward: int | None) -> OperationR
         raise InvalidError(f"its attributes cannot be saved as JSON: {error}").at(operation) from None
     return OperationRecord(
         type=operation.op.saved_name,
-        inputs=_names(operation.inputs),
-        outputs=_names(operation.outputs),
+        inputs=names_of(operation.inputs),
+        outputs=names_of(operation.outputs),
         attrs=attrs,
         role=operation.role,
         forward=forward,
     )
-
-
-def _names(slots: Slots) -> Names:
-    return map_slots(lambda variable: variable.name, slots)
 
 
 def rebuild(record: ProgramRecord) -> Program:
@@ -182,25 +177,17 @@ def _append_grad(forward: Operation, step: OperationRecord, inputs: Slots) -> Op
     visible = forward.inputs | forward.outputs
     arriving = {grad_var_name(slot): output for slot, output in forward.outputs.items()}
     for slot, held in inputs.items():
-        if not (_alike(held, arriving[slot]) if slot in arriving else _same(held, visible.get(slot))):
+        if not (same_type(held, arriving[slot]) if slot in arriving else _same(held, visible.get(slot))):
             raise InvalidError(f"input {slot!r} of {step.type} does not fit its forward operation")
     if getattr(forward.op, "derived", False):  # the file may be from when the op had a maker, which read less
         inputs = values_of(forward) | inputs
-    wrt = [slot for slot in forward.inputs if grad_var_name(slot) in step.outputs]
-    return grad.append(forward, inputs, wrt)
+    return grad.append(forward, inputs, grad.differentiated(forward, step.outputs))
 
 
 def _same(first: object, second: object) -> bool:
     if isinstance(first, tuple) and isinstance(second, tuple):
         return len(first) == len(second) and all(map(operator.is_, first, second))
     return first is second
-
-
-def _alike(gradient: object, variable: Variable) -> bool:
-    return isinstance(gradient, Variable) and (gradient.dims, gradient.dtype) == (
-        variable.dims,
-        variable.dtype,
-    )
 
 
 def _name_outputs(operation: Operation, names: Names) -> None:
@@ -210,7 +197,7 @@ def _name_outputs(operation: Operation, names: Names) -> None:
     for slot, held in names.items():
         if slot not in operation.outputs:
             raise InvalidError(f"{operation.type} has no output {slot!r}")
-        for output, name in zip(flatten({slot: operation.outputs[slot]}), flatten({slot: held}), strict=True):
+        for output, name in zip(listed(operation.outputs[slot]), listed(held), strict=True):
             output.named(name)
 
 

@@ -57,7 +57,8 @@ def batch_norm(
         rows = range(x.ndim - 1)
         count = fill_like(x[..., :1], 1).sum()
         total, divisor = x.sum(rows), maximum(count, 1)
-        # The squares' slope by the mean is 0. With the mean after them, backward takes two passes over x.
+        # The derivative of `squares` with respect to the mean is 0, so no gradient need flow there.
+        # Building `mean` after `squares` keeps backward to two passes over x.
         squares = ((x - stop_gradient(total) / divisor) ** 2).sum(rows)
         mean = total / divisor
         if not program.for_test:

@@ -9,8 +9,13 @@ from miniflow.core.errors import InvalidError
 from miniflow.core.inference import side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
-from miniflow.ops.checks import rank, same_dtype, twin
+from miniflow.ops.checks import (
+    Positive,
+    Probability,
+    rank,
+    same_dtype,
+    twin,
+)
 from miniflow.ops.random import check_seed
 
 MAX_HEAD_WIDTH = 512

@@ -12,8 +12,11 @@ from miniflow.core.inference import side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.activations import exp
-from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
-from miniflow.ops.checks import axis_within_rows, same_dtype
+from miniflow.ops.checks import (
+    Positive,
+    axis_within_rows,
+    same_dtype,
+)
 
 
 @op

@@ -7,13 +7,20 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt
 
 from miniflow.core.dims import Dim, agree, product
-from miniflow.core.dtypes import DTYPES, FLOATS, NUMBERS, as_array
+from miniflow.core.dtypes import DTYPES, NUMBERS
 from miniflow.core.errors import InvalidError
 from miniflow.core.grad import GradContext, Grads
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
-from miniflow.ops.checks import DType, Frozen, Int64, same_dtype, same_shape, twin
+from miniflow.ops.checks import (
+    DType,
+    Frozen,
+    Int64,
+    fits,
+    same_dtype,
+    same_shape,
+    twin,
+)
 
 
 @op

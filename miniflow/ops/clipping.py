@@ -1,12 +1,10 @@
 """The parts of clipping by global norm. A sparse gradient stays sparse through them."""
 
-from miniflow.core.dims import agree, product
 from miniflow.core.grad import GradContext, Grads
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.axes import cast
-from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
-from miniflow.ops.checks import same_dtype
+from miniflow.ops.checks import Positive, one_element, same_dtype
 
 
 @op

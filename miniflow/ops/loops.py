@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
-from miniflow.core.dims import ONE, Dim, OffsetsOf, agree, check, product
+from miniflow.core.dims import ONE, Dim, OffsetsOf, agree, check
 from miniflow.core.errors import InvalidError
 from miniflow.core.inference import side_outputs
 from miniflow.core.lod import Lengths
@@ -18,9 +18,14 @@ from miniflow.core.op import Op, op
 from miniflow.core.program import Program, Slots
 from miniflow.core.registry import registry
 from miniflow.core.subprogram import Subprogram
-from miniflow.core.variable import Variable
-from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
-from miniflow.ops.checks import Frozen, Int64, rank, same_dtype, twin
+from miniflow.core.variable import Variable, same_type
+from miniflow.ops.checks import (
+    Frozen,
+    Int64,
+    rank,
+    same_dtype,
+    twin,
+)
 from miniflow.ops.random import check_seed
 
 Depth = int | None
@@ -104,7 +109,7 @@ def scan_inputs(inputs: Slots, attrs: Mapping[str, Any]) -> list[tuple[Variable,
 
 def _check_next_states(body: Subprogram, values: Mapping[str, Variable], count: int) -> None:
     for before, after in zip(body.inputs[:count], body.results[:count], strict=True):
-        if (values[before].dims, values[before].dtype) != (values[after].dims, values[after].dtype):
+        if not same_type(values[after], values[before]):
             raise InvalidError(f"the step turns the state {values[before]!r} into {values[after]!r}")
 
 

@@ -1,9 +1,5 @@
 """Losses."""
 
-from typing import Annotated
-
-from pydantic import Field
-
 from miniflow.core.dims import ONE, agree
 from miniflow.core.dtypes import FLOATS
 from miniflow.core.errors import InvalidError, WrongTypeError
@@ -11,8 +7,17 @@ from miniflow.core.grad import GradContext, Grads
 from miniflow.core.inference import refuse_mistake, side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
-from miniflow.ops.checks import Int64, axis_of, integers, rank, same_dtype, same_shape, twin
+from miniflow.ops.checks import (
+    Finite,
+    Int64,
+    Probability,
+    axis_of,
+    integers,
+    rank,
+    same_dtype,
+    same_shape,
+    twin,
+)
 
 
 @op
@@ -29,9 +34,7 @@ rank_loss.grad_maker(twin("Label", "Left", "Right"))
 
 
 @op
-def margin_rank_loss(
-    label: Variable, x1: Variable, x2: Variable, margin: Finite = 0.0
-) -> Variable:
+def margin_rank_loss(label: Variable, x1: Variable, x2: Variable, margin: Finite = 0.0) -> Variable:
     """`max(0, margin - Label * (X1 - X2))`. Label is 1 where X1 should rank higher, and -1 where X2 should.
 
     Also outputs Activated, which is 1 where the loss is above 0 and else 0.

@@ -4,8 +4,13 @@ from miniflow.core.dims import agree, product
 from miniflow.core.inference import refuse_mistake, side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
-from miniflow.ops.checks import axis_of, rank, same_dtype, twin
+from miniflow.ops.checks import (
+    Positive,
+    axis_of,
+    rank,
+    same_dtype,
+    twin,
+)
 
 
 @op

@@ -10,13 +10,18 @@ from typing import Annotated
 import numpy as np
 from pydantic import Field
 
-from miniflow.core.dims import agree, product
 from miniflow.core.dtypes import INTS
 from miniflow.core.errors import InvalidError
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
-from miniflow.ops.checks import same_dtype, same_shape
+from miniflow.ops.checks import (
+    NonNegative,
+    Positive,
+    Probability,
+    one_element,
+    same_dtype,
+    same_shape,
+)
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 

@@ -5,15 +5,21 @@ from typing import Annotated
 from pydantic import Field
 
 from miniflow.core.dims import Dim, agree, as_dim, check
-from miniflow.core.dtypes import FLOATS, NUMBERS, as_array
+from miniflow.core.dtypes import FLOATS, NUMBERS
 from miniflow.core.errors import OutOfRangeError
 from miniflow.core.grad import GradContext, Grads
 from miniflow.core.inference import side_outputs
 from miniflow.core.lod import given_lengths
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
-from miniflow.ops.checks import Int64, column, integers, same_dtype, twin
+from miniflow.ops.checks import (
+    Int64,
+    column,
+    fits,
+    integers,
+    same_dtype,
+    twin,
+)
 
 
 @op(no_grad=True)

@@ -1,17 +1,11 @@
 """Random ops. Each is a pure function of a counter in the scope, which `increment` advances."""
 
-from typing import Annotated
-
-from pydantic import Field
-
-from miniflow.core.dims import agree, product
 from miniflow.core.dtypes import FLOATS
 from miniflow.core.errors import InvalidError
 from miniflow.core.grad import GradContext, Grads
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
-from miniflow.ops.checks import Finite, Int64, same_dtype
+from miniflow.ops.checks import Finite, Int64, NonNegative, Probability, one_element, same_dtype
 
 MAX_CHOICES = 2**31
 
@@ -51,9 +45,7 @@ def uniform_like(x: Variable, seed: Variable, low: Finite = 0.0, high: Finite = 
 
 
 @op(no_grad=True)
-def normal_like(
-    x: Variable, seed: Variable, mean: Finite = 0.0, std: NonNegative = 1.0
-) -> Variable:
+def normal_like(x: Variable, seed: Variable, mean: Finite = 0.0, std: NonNegative = 1.0) -> Variable:
     """Numbers from a normal distribution, shaped and typed as those of `uniform_like`."""
     return _floats_like(x, seed)
 

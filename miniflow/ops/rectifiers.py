@@ -1,14 +1,9 @@
 """Smooth and leaky relatives of ReLU, with PyTorch's values. None of them overflows."""
 
-from typing import Annotated
-
-from pydantic import Field
-
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.activations import unary_result
-from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
-from miniflow.ops.checks import Finite
+from miniflow.ops.checks import Finite, Positive
 
 
 @op

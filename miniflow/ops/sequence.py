@@ -2,15 +2,18 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from miniflow.core.dims import check
 from miniflow.core.errors import InvalidError
 from miniflow.core.inference import side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
-from miniflow.ops.checks import same_dtype, twin
+from miniflow.ops.checks import (
+    NonNegative,
+    same_dtype,
+    twin,
+)
 
 PoolType = Annotated[
     Literal["sum", "average", "mean", "sqrt", "max", "min", "first", "last"],

@@ -5,11 +5,16 @@ from typing import Annotated
 from pydantic import Field
 
 from miniflow.core.dims import agree, product
-from miniflow.core.dtypes import as_array
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
-from miniflow.ops.checks import column, integers, rank, same_dtype, twin
+from miniflow.ops.checks import (
+    column,
+    fits,
+    integers,
+    rank,
+    same_dtype,
+    twin,
+)
 from miniflow.ops.sequence_edit import Count
 
 

@@ -1,14 +1,12 @@
 """Ops for state other than an optimizer's. Like every update, they change the scope when the step commits."""
 
-from miniflow.core.dims import agree, product
 from miniflow.core.dtypes import DTYPES
 from miniflow.core.errors import InvalidError
 from miniflow.core.grad import GradContext, Grads
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
 from miniflow.ops.basic import fill_like
-from miniflow.ops.checks import Finite, NonNegative, Positive, Probability, fits, one_element
-from miniflow.ops.checks import broadcast, same_dtype, same_shape
+from miniflow.ops.checks import broadcast, one_element, same_dtype, same_shape
 
 
 @op(no_grad=True)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -67,7 +67,6 @@ ACTIVATIONS: dict[str, Callable[[Variable], Variable]] = {
     "sigmoid": L.sigmoid,
     "linear": lambda x: x,
 }
-
 
 
 def _named(bert: str, distilbert: str, default: Any = ...) -> Any:

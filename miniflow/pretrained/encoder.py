@@ -56,6 +56,12 @@ def _read_settings(folder: Path) -> tuple[Path, bert.Config, list[Module]]:
     return own, read_json(own / "config.json", bert.Config), modules[1:]
 
 
+def _check_ids(role: str, given: object) -> None:
+    if not (isinstance(given, Variable) and given.lod_level and given.ndim == 1 and given.dtype in INTS):
+        wanted = f'`mf.data("{role}", [-1], "int64", lod_level=1)`'
+        raise InvalidError(f"{role} must be a variable like {wanted}, but is {given!r:.200}")
+
+
 class SentenceModel(Settings):
     """config_sentence_transformers.json. Either setting would change every vector."""
 
@@ -97,7 +103,9 @@ class Encoder:
         weights = self._body | (head.weights if head else {})
         for array in weights.values():
             array.flags.writeable = False
-        self.name = f"encoder_{checksum(weights.values()):08x}" if name is None else layer_name(name, "encoder")
+        self.name = (
+            f"encoder_{checksum(weights.values()):08x}" if name is None else layer_name(name, "encoder")
+        )
         self.weights = {f"{self.name}.{own}": array for own, array in weights.items()}
         self.width, self.labels = config.width, head.labels if head else ()
         self._starts = {name: Constant(array) for name, array in self.weights.items()}
@@ -121,15 +129,9 @@ class Encoder:
 
         `types` tells the texts of a pair apart. `dropout` applies the checkpoint's rates, for training.
         """
-        for role, given in ({"ids": ids} | ({} if types is None else {"types": types})).items():
-            if not (
-                isinstance(given, Variable)
-                and given.lod_level
-                and len(given.shape) == 1
-                and given.dtype in INTS
-            ):
-                wanted = f'`mf.data("{role}", [-1], "int64", lod_level=1)`'
-                raise InvalidError(f"{role} must be a variable like {wanted}, but is {given!r:.200}")
+        _check_ids("ids", ids)
+        if types is not None:
+            _check_ids("types", types)
         with current_program(ids, types):
             self._declare(self._body)
             return bert.build(self._config, self.name, ids, types, dropout)

@@ -1,6 +1,6 @@
 """Texts to ids, by the package `tokenizers`, set up as transformers and sentence-transformers would.
 
-All is said in the format of tokenizer.json, which every version of that package reads.
+Every setting is passed in the format of tokenizer.json, which all versions of that package read.
 """
 
 import json
@@ -108,7 +108,7 @@ def _strings(given: Any, name: str) -> list[str]:
 
 
 class Token(Settings):
-    """One that is matched in a text before the text is split."""
+    """An added token, which is matched in a text before the text is split."""
 
     content: str
     single_word: bool = False
