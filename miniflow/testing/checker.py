@@ -10,7 +10,7 @@ from miniflow import backends
 from miniflow.backends.backend import Backend
 from miniflow.backends.interpreter.backend import Interpreter
 from miniflow.core.dtypes import FLOATS, dtype_name
-from miniflow.core.errors import DeviceError
+from miniflow.core.errors import DeviceError, WrongTypeError
 from miniflow.core.grad import GradOp
 from miniflow.core.op import Op
 from miniflow.core.registry import registry
@@ -38,6 +38,8 @@ def check_op(
     sequences. `reference` takes the same arguments and returns the outputs; without one, kernels are compared
     with the CPU's float64 one. Raises AssertionError, or else returns a report of what it ran and skipped.
     """
+    if not isinstance(op, Op | GradOp | str):
+        raise WrongTypeError(f"check_op takes an op or its name, but got {op!r}; a layer is not an op")
     if not isinstance(op, Op):
         op = registry.owner(op if isinstance(op, str) else op.saved_name)
     own_samples, own_reference = known(op)
@@ -47,12 +49,13 @@ def check_op(
     report, attempted = Report(op.type), False
     for kernels in _kernels(op):
         first = kernels[0]
-        if isinstance(backend := _backend_for(first, device, dtype and dtype_name(dtype)), str):
+        backend = _backend_for(first, device, None if dtype is None else dtype_name(dtype))
+        if isinstance(backend, str):  # the reason to skip them
             report.skipped |= dict.fromkeys(kernels, backend)
             continue
         try:
             KernelCheck(op, reference or own_reference, kernels, backend, report).check(chosen, stretch)
-        except DeviceError as error:  # from planning: a running kernel's errors are faults
+        except DeviceError as error:  # the device lacks something; a kernel's own errors are AssertionErrors
             report.skipped |= dict.fromkeys(kernels, str(error))
             if first.interpreted:
                 continue
@@ -66,7 +69,10 @@ def check_op(
 
 
 def _kernels(op: Op) -> Iterator[list[Kernel]]:
-    """The op's kernels, each with its gradient's. The interpreter is first: it names a fault's line."""
+    """Each kernel of the op, together with the kernel of its gradient.
+
+    Those for the interpreter come first, because it can name the line of a fault.
+    """
     keys = registry.keys_of(op.type) + [key for key in registry.keys_of(op.grad.type) if key[2] in FLOATS]
     variants = sorted({(*key[1:], library) for key in keys for library in registry.libraries(key)})
     for interpreted in True, False:
@@ -78,7 +84,7 @@ def _kernels(op: Op) -> Iterator[list[Kernel]]:
 
 
 def _has_bodies_of_its_own(kernel: Kernel) -> bool:
-    """Whether it is a `jit` kernel, and not one that the CPU has too."""
+    """Whether this is a `jit` kernel to interpret. One that is shared with the CPU is interpreted there."""
 
     def registered(device: str) -> object:
         key = kernel.type, device, kernel.dtype

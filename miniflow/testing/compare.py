@@ -1,7 +1,7 @@
 """Compares outputs with expected values, and gradients with finite differences."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from miniflow.testing.trial import labelled
 VALUE_TOLERANCE = {4: 1e-4, 8: 1e-9}
 SLOPE_TOLERANCE = {4: 5e-4, 8: 1e-5}
 STEP = {4: 4e-3, 8: 1e-6}
-MAX_SLOPES = 1024  # elements of one input whose slope is measured
-FEW_SLOPES = 24  # and of a stretched one
-SLACK = 1000  # times the effect of one nudge, which may be small by chance
+COARSE_SLOPE_TOLERANCE = 2e-2  # where the finite differences are themselves taken in float32
+MAX_SLOPES = 1024  # the most elements of one input whose slope is measured
+FEW_SLOPES = 24  # the same for a stretched input, which is large
+SLACK = 1000  # a safety factor, since one random nudge may have little effect by chance
 
 
 def slack_of(result: LoDTensor, nudged: LoDTensor) -> float:
@@ -32,7 +33,10 @@ def slack_of(result: LoDTensor, nudged: LoDTensor) -> float:
 def _worst(
     got: np.ndarray, low: np.ndarray, high: np.ndarray, tolerance: float, slack: float
 ) -> tuple[list[int], int]:
-    """The element furthest outside its range, and how many are outside. A range of NaN holds anything."""
+    """The index of the element furthest outside `low` to `high`, and the number that are outside.
+
+    Where `low` is NaN, any value passes.
+    """
     size = np.nan_to_num(np.abs(low), posinf=0)
     allowed = tolerance * (size + 0.1 * size.max(initial=0.01)) + slack
     with np.errstate(invalid="ignore"):
@@ -45,7 +49,10 @@ def _worst(
 def check_value(
     slot: str, output: LoDTensor, wanted: Any, source: str, guessed: bool = False, slack: float = 0
 ) -> None:
-    """A plain array says nothing of the LoD. For a guessed case, nor does NaN of the value."""
+    """Raise a Fault unless an output has the wanted shape and values, and the LoD if `wanted` is a LoDTensor.
+
+    In a `guessed` case, which the op's author did not write, a wanted NaN allows any value.
+    """
     got, want = np.asarray(output), np.asarray(wanted)
     if got.shape != want.shape and not (want.shape == (0,) and got.size == 0):
         raise Fault(f"{slot} has the inferred shape {list(got.shape)}, but {source} gives {list(want.shape)}")
@@ -54,11 +61,10 @@ def check_value(
         if inferred != lod:
             raise Fault(f"{slot} has the inferred LoD {inferred}, but {source} gives {lod}")
     want = want.reshape(got.shape)
-    wrong = (
-        (got != want) & (not slack)
-        if got.dtype.kind != "f"
-        else np.isnan(want) & ~np.isnan(got) & (not guessed)
-    )
+    if got.dtype.kind == "f":
+        wrong = np.isnan(want) & ~np.isnan(got) & (not guessed)
+    else:
+        wrong = (got != want) & (not slack)  # with slack, rounding decides the result, as in a near tie
     at, count = first(wrong) if wrong.any() else [], int(wrong.sum())
     if got.dtype.kind == "f" and not count:
         tolerance = VALUE_TOLERANCE[min(got.itemsize, want.itemsize if want.dtype.kind == "f" else 8)]
@@ -71,20 +77,28 @@ def check_value(
         )
 
 
+class Gradient(NamedTuple):
+    label: str  # of the input
+    value: LoDTensor
+    together: bool  # whether it was computed along with the gradients of the other inputs
+    slack: float
+
+
 def check_slopes(
     function: Callable[[Case], Mapping[str, Any]],
     case: Case,
     weights: Mapping[str, np.ndarray],
-    gradients: list[tuple[str, LoDTensor, bool, float]],
+    gradients: list[Gradient],
     most: int,
 ) -> None:
-    """Each (input, gradient, whether computed with the others, slack) against the weighted outputs' slopes.
+    """Compare each gradient with finite differences of the weighted sum of `function`'s outputs.
 
     A gradient may lie anywhere between the slopes on its two sides, so kinks and ties pass.
     """
     inputs, centre = labelled(case.inputs), function(case)
 
     def rise() -> float:
+        """How much the weighted sum has changed, now that an input has been moved in place."""
         outputs = function(case)
         pairs = [(np.asarray(outputs[k], float), np.asarray(centre[k], float), weights[k]) for k in weights]
         if any(new.shape != old.shape for new, old, _ in pairs):
@@ -92,15 +106,17 @@ def check_slopes(
         return sum(np.sum((new - old) * w, where=new != old) for new, old, w in pairs if w.size)
 
     with np.errstate(all="ignore"):
-        slopes = {label: _slopes(inputs[label].data, rise, most) for label in {g[0] for g in gradients}}
+        slopes = {label: _slopes(inputs[label].data, rise, most) for label in {g.label for g in gradients}}
     for label, gradient, together, slack in gradients:
         (low, high), got = slopes[label], gradient.data
         coarse = inputs[label].dtype.itemsize == 4
-        at, count = _worst(got, low, high, 2e-2 if coarse else SLOPE_TOLERANCE[got.itemsize], slack)
+        tolerance = COARSE_SLOPE_TOLERANCE if coarse else SLOPE_TOLERANCE[got.itemsize]
+        at, count = _worst(got, low, high, tolerance, slack)
         if count:
+            when = " when all inputs want one" if together else ""
             raise Fault(
                 f"wrong gradient: {grad_var_name(label)}{at} is {got[*at]:.6g}"
-                f"{' when all inputs want one' * together}, but finite differences give"
+                f"{when}, but finite differences give"
                 f" {(low[*at] + high[*at]) / 2:.6g} ({count} of {got.size} elements differ)"
             )
 

@@ -1,4 +1,7 @@
-"""Runs a program in memory that shows a kernel's mistakes: poisoned inside, and guarded on both sides."""
+"""Runs a program so that a kernel's memory errors show.
+
+Each tensor starts filled with a poison byte, and has guard bytes on both sides.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -23,7 +26,7 @@ from miniflow.runtime.memory import Workspace
 from miniflow.runtime.plan import Plan
 
 GUARD = 1024  # bytes on each side of a tensor
-POISONS = (0xFF, 0x40)  # bytes that make NaN and -1, or a plain float and a huge integer
+POISONS = (0xFF, 0x40)  # the first reads as NaN or -1, the second as an ordinary float or a huge integer
 
 
 class Fault(MiniflowError):
@@ -53,7 +56,10 @@ def unshare_memory(graph: Graph) -> Graph:
 
 
 def expose_plain_kernels(graph: Graph) -> Graph:
-    """A pass: they may write to their inputs, so that we can say where, and what they raise is a Fault."""
+    """A pass: a plain kernel's exceptions become Faults, and its inputs become writable.
+
+    A write to an input is then found by comparison, which can name the element.
+    """
 
     def exposed(call: Call) -> Node:
         def run(*values: object) -> None:
@@ -71,7 +77,7 @@ def expose_plain_kernels(graph: Graph) -> Graph:
 
 
 class GuardedPlan:
-    """Op by op, with every index tested, and with new memory for each tensor on each run."""
+    """A plan without fusion, which checks every index and gives each tensor new memory on each run."""
 
     def __init__(self, program: Program, fetches: Mapping[str, Variable], backend: Backend, library: str):
         self.program, self.device, self.labels = program, backend.device, list(fetches)
@@ -100,7 +106,7 @@ class GuardedPlan:
         return self.device.view(block[GUARD:], shape, dtype)
 
     def once(self, feed: Mapping[str, LoDTensor], poison: int = POISONS[0]) -> dict[str, LoDTensor]:
-        """The fetches, on the host. A write to an input or to a guard is a Fault."""
+        """Run once, and return the fetches on the host. A write to an input or to a guard is a Fault."""
         self.blocks, self.poison = [], poison
         placed = {}
         for name, tensor in feed.items():
@@ -117,7 +123,7 @@ class GuardedPlan:
         return {k: LoDTensor(np.asarray(v), v.lod) for k, v in zip(self.labels, results, strict=True)}
 
     def checked(self, feed: Mapping[str, LoDTensor]) -> dict[str, LoDTensor]:
-        """The fetches, once runs on different poisons have given the same bits."""
+        """Run with each poison, and return the fetches. Any difference between the runs is a Fault."""
         one, other = (self.once(feed, poison) for poison in POISONS)
         for label in one:
             if one[label].shape != other[label].shape:

@@ -1,4 +1,4 @@
-"""The check of one kernel and its gradient's, on each sample and on the variants that follow from it."""
+"""Checks one kernel, and that of its gradient, on each sample and on variants of the sample."""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -17,7 +17,7 @@ from miniflow.core.tensor import LoDTensor
 from miniflow.core.variable import grad_var_name
 from miniflow.jit.derive import NotDerivedError
 from miniflow.testing import stretching
-from miniflow.testing.compare import FEW_SLOPES, MAX_SLOPES, check_slopes, check_value, slack_of
+from miniflow.testing.compare import FEW_SLOPES, MAX_SLOPES, Gradient, check_slopes, check_value, slack_of
 from miniflow.testing.guarded import Fault, GuardedPlan, Raised, first, unchanged
 from miniflow.testing.references import Reference, call_reference
 from miniflow.testing.report import Kernel, Report
@@ -27,11 +27,13 @@ from miniflow.testing.trial import Trial, labelled
 
 @dataclass(frozen=True)
 class Variant:
-    words: str
+    """A way to change a sample. Which inputs must change together is unknown, so it makes several guesses."""
+
+    description: str
     guesses: Callable[[Case], Iterable[Case]]
-    stays_finite: bool = False  # if the sample's outputs are
+    stays_finite: bool = False  # its outputs must be finite if those of the sample are
     stretched: bool = False  # it has values that the author never saw, which may be ill-conditioned
-    own_plans: bool = False  # it has other fixed sizes
+    own_plans: bool = False  # it has other fixed sizes, so the sample's plans cannot run it
 
 
 VARIANTS = (
@@ -63,10 +65,10 @@ class KernelCheck:
                 trial = Trial(self.op, case, self.backend, self.library)
             finite = self.check_case(trial, case, f"sample {number}")
             for variant in VARIANTS:
-                found = self.best(trial, variant) if stretch or not variant.stretched else "stretch=False"
-                self.report.note_variant(variant.words, found if isinstance(found, str) else None)
+                found = self.choose(trial, variant) if stretch or not variant.stretched else "stretch=False"
+                self.report.note_variant(variant.description, found if isinstance(found, str) else None)
                 if not isinstance(found, str):
-                    self.check_case(*found, f"sample {number} {variant.words}", variant, finite)
+                    self.check_case(*found, f"sample {number} {variant.description}", variant, finite)
             ran |= trial.kernels
         for kernel in self.kernels:
             is_gradient = kernel.type != self.op.type
@@ -81,8 +83,11 @@ class KernelCheck:
                 why = "no grad maker appends it" if ran and is_gradient else "pass samples=[...]"
                 raise AssertionError(f"no sample runs the kernel {kernel[:3]}; {why}")
 
-    def best(self, trial: Trial, variant: Variant) -> tuple[Trial, Case] | str:
-        """The first guess that runs, or else one on which a kernel fails, or else why there is none."""
+    def choose(self, trial: Trial, variant: Variant) -> tuple[Trial, Case] | str:
+        """The guess to check, or the reason why there is none.
+
+        It is the first that runs, or else one on which the kernel fails, but never one that the op refuses.
+        """
         failed, refusal = None, None
         for guess in variant.guesses(trial.case):
             own = None
@@ -92,16 +97,18 @@ class KernelCheck:
                 return own, guess
             except MiniflowError as error:
                 refusal = refusal or f"the op refuses it ({error})"
-                if not (own and (isinstance(error, Fault | AccessError) or "is out of bounds" in str(error))):
+                kernel_failed = isinstance(error, Fault | AccessError) or "is out of bounds" in str(error)
+                if not (own and kernel_failed):
                     continue
                 if not variant.stretched:
                     failed = failed or (own, guess)
-                elif not isinstance(error, Raised):  # an exception refuses a size as well as a check does
+                elif not isinstance(error, Raised):  # a plain kernel may refuse a size by raising
                     return own, guess
         return failed or refusal or "no sample has an axis for it"
 
     @contextmanager
     def blaming(self, type: str, title: str, case: Case, variant: Variant | None = None) -> Iterator[None]:
+        """Turn an error into an AssertionError that names the kernel and shows the case."""
         try:
             yield
         except DeviceError:
@@ -144,11 +151,11 @@ class KernelCheck:
     def results(
         self, plan: GuardedPlan, case: Case, seeds: dict[str, LoDTensor], stretched: bool
     ) -> tuple[dict[str, LoDTensor], dict[str, float]]:
-        """What a plan fetches, and by how much each may be off for no fault of the kernel."""
+        """A plan's fetches, and the slack of each: how much further rounding may put it off."""
         results = (plan.once if self.interpreted else plan.checked)(labelled(case.inputs) | seeds)
         try:
             nudged = plan.once(labelled(stretching.nudged(case).inputs) | seeds) if stretched else results
-        except MiniflowError:  # it takes only exact values, such as labels
+        except MiniflowError:  # the op takes only exact values, such as labels
             nudged = results
         return results, {label: slack_of(results[label], nudged[label]) for label in results}
 
@@ -177,7 +184,7 @@ class KernelCheck:
             for slot in trial.targets
         }
         seeds = {grad_var_name(k): LoDTensor(np.asarray(v, outputs[k].dtype)) for k, v in weights.items()}
-        if self.interpreted:  # it looks for bad accesses; the device's own check has the slopes
+        if self.interpreted:  # only look for bad accesses; the slopes are checked on the device
             for _, plan in trial.backward[-1 if variant else 0 :]:
                 plan.once(labelled(case.inputs) | seeds)
             return
@@ -186,7 +193,9 @@ class KernelCheck:
             results, slack = self.results(plan, case, seeds, stretched)
             for slot, output in outputs.items():
                 unchanged(slot, output, results[slot])
-            gradients += [(k, results[grad_var_name(k)], len(wrt) > 1, slack[grad_var_name(k)]) for k in wrt]
+            for label in wrt:
+                name = grad_var_name(label)
+                gradients.append(Gradient(label, results[name], len(wrt) > 1, slack[name]))
 
         function: Callable[[Case], Mapping[str, Any]] = (trial.exact or trial).values
         if not trial.exact and referenced and self.reference:

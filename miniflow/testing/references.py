@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from miniflow.core.errors import InvalidError
 from miniflow.core.lod import LoD, lengths_of
 from miniflow.core.op import Op
 from miniflow.core.op_names import BUILT_IN
@@ -51,7 +52,7 @@ class Value(np.ndarray):
         return LoDTensor.from_lengths(rows, [*map(lengths_of, self.lod[:-1]), [*map(len, parts)]])
 
     def pool(self, function: Callable[..., ArrayLike], *others: Any) -> LoDTensor:
-        """The same for a function that gives one row, so that the last level goes."""
+        """As `map`, for a function that gives one row. The result loses the last LoD level."""
         rows = self.map(lambda *items: np.asarray(function(*items))[None], *others)
         return LoDTensor(rows.data, self.lod[:-1])
 
@@ -92,7 +93,10 @@ def expected(op: Op | str, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
 
 
 def call_reference(function: Reference, op: Op, case: Case) -> dict[str, Any]:
-    """Floats go in as float64, bools as the op promotes them, and attributes with their defaults."""
+    """A reference's outputs, by slot.
+
+    It gets floats as float64, bools as the op promotes them, and attributes with their defaults filled in.
+    """
     promoted = op.promote and next((t.dtype for t in case.tensors if t.dtype != bool), op.promote)
 
     def value(tensor: LoDTensor) -> Value:
@@ -114,5 +118,10 @@ def call_reference(function: Reference, op: Op, case: Case) -> dict[str, Any]:
             result = function(*inputs.values(), **attrs)
     if isinstance(result, Mapping):
         return dict(result)
-    several = isinstance(result, tuple | list) and len(op.outputs) > 1
-    return dict(zip(op.outputs, result if several else [result], strict=True))
+    values = result if isinstance(result, tuple | list) and len(op.outputs) > 1 else [result]
+    if len(values) != len(op.outputs):
+        raise InvalidError(
+            f"the outputs of {op.type} are {', '.join(op.outputs)}, but the reference returns {len(values)};"
+            " to check only some, return a dict by slot"
+        )
+    return dict(zip(op.outputs, values, strict=True))

@@ -37,12 +37,13 @@ class Report:
         for word, outcomes in (("ran", dict.fromkeys(self.ran, "")), ("skipped", self.skipped)):
             dtypes: dict[tuple[str, str], dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
             for kernel, reason in outcomes.items():
-                library = f", library {kernel.library!r}" * (kernel.library != "plain")
-                place = kernel.device + library + ", interpreted" * kernel.interpreted
+                library = "" if kernel.library == "plain" else f", library {kernel.library!r}"
+                place = kernel.device + library + (", interpreted" if kernel.interpreted else "")
                 dtypes[place, reason and f": {reason}"][kernel.type].append(kernel.dtype)
             for (place, reason), by_type in dtypes.items():
                 kernels = ", ".join(f"{type} ({', '.join(names)})" for type, names in by_type.items())
                 lines.append(f"  {word} {kernels} for {place}{reason}")
-        lines += [f"  also tried {', '.join(self.tried)}"] * bool(self.tried)
+        if self.tried:
+            lines.append(f"  also tried {', '.join(self.tried)}")
         lines += [f"  did not try {variant}: {reason}" for variant, reason in self.not_tried.items()]
         return "\n".join(lines)

@@ -26,7 +26,7 @@ def reseed(text: str) -> None:
 
 
 def floats(*shape: int, low: float = -2.0, high: float = 2.0) -> np.ndarray:
-    """Uniformly random values. They are the same in every process."""
+    """Uniformly random values, from a fixed seed."""
     return _random.uniform(low, high, shape)
 
 
@@ -103,7 +103,10 @@ class Case:
         return replace(self, inputs=inputs)
 
     def cast(self, op: Op, dtype: str) -> Case:
-        """This case for the kernel of a dtype. Its float inputs change, or else those like the first."""
+        """This case for the kernel of a dtype.
+
+        The float inputs are cast. If there are none, those of the first input's kind are.
+        """
         if not self.tensors:
             return replace(self, attrs=self.attrs | {"dtype": dtype}) if "dtype" in op.attributes else self
         kind = "f" if any(t.dtype.kind == "f" for t in self.tensors) else self.tensors[0].dtype.kind
@@ -112,7 +115,7 @@ class Case:
             if tensor.dtype.kind != kind:
                 return tensor
             data = tensor.data
-            if kind == "f" and dtype not in FLOATS:
+            if kind == "f" and dtype not in FLOATS:  # small integers, with no zero to divide by
                 data = data > 0 if dtype == "bool" else np.ceil(3 * np.abs(data)) * np.sign(data)
             return LoDTensor(data.astype(dtype), tensor.lod)
 

@@ -15,18 +15,19 @@ MAX_ELEMENTS = 2**20  # of one input
 
 
 def with_narrow_rows(case: Case) -> Iterator[Case]:
-    return (
-        guess for old in _widths(case) for new in range(1, min(old, 5)) for guess in _resized(case, old, new)
-    )
+    for old in _widths(case):
+        for new in range(1, min(old, 5)):
+            yield from _resized(case, old, new)
 
 
 def with_wide_rows(case: Case) -> Iterator[Case]:
-    """An odd multiple of the width keeps its divisors, and fills no last vector that it did not."""
-    return (guess for old in _widths(case) for guess in _resized(case, old, old * (-(-WIDE // old) | 1)))
+    """The new width is an odd multiple of the old, so heads still divide it and a vector's tail remains."""
+    for old in _widths(case):
+        yield from _resized(case, old, old * (math.ceil(WIDE / old) | 1))
 
 
 def with_long_sequences(case: Case) -> Iterator[Case]:
-    """The last sequence grows. A sample without a LoD gets as many more rows."""
+    """The last sequence gets LONG more rows, or the batch does if the sample has no LoD."""
     batch = [tensor for tensor in case.tensors if case.is_batch(tensor) and len(tensor.data)]
     ragged = [tensor for tensor in batch if tensor.lod]
     rows = {len(tensor.data) for tensor in ragged}
@@ -56,7 +57,10 @@ def _widths(case: Case) -> list[int]:
 
 
 def _resized(case: Case, old: int, new: int) -> Iterator[Case]:
-    """With `new` for `old`: in all axes that are multiples of it, or equal to it, or only in the last."""
+    """Guesses with the size `old` changed to `new`.
+
+    They change all axes that are multiples of `old`, then all that equal it, then only last axes.
+    """
     rules: list[Callable[[int, bool], bool]] = [
         lambda size, _: size % old == 0 and old > 1,
         lambda size, _: size == old and old > 1,
@@ -94,7 +98,10 @@ def _with_shapes(case: Case, shapes: list[tuple[int, ...]]) -> Case:
 
 
 def _repeated(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-    """Cut or repeated along each axis. Fractions shrink a little, at random, so that copies do not tie."""
+    """The array, cut or repeated along each axis.
+
+    Unless its values are all whole numbers, they shrink a little at random, so that copies do not tie.
+    """
     if shape == array.shape:
         return array
     picks = (np.arange(new) % max(old, 1) for new, old in zip(shape, array.shape, strict=True))
@@ -105,7 +112,7 @@ def _repeated(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def nudged(case: Case) -> Case:
-    """With each float a few roundings off. How far results then move shows how exact they can be."""
+    """The case with each float moved by a few ulps, to measure how sensitive results are to rounding."""
     random = np.random.default_rng(0)
 
     def nudge(tensor: LoDTensor) -> LoDTensor:

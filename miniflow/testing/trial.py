@@ -32,7 +32,7 @@ def labelled(slots: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class Trial:
-    """Batch sizes are declared as -1, so the same plans run the sample's empty variants."""
+    """Batch sizes are declared as -1, so the same plans run the sample with other numbers of rows."""
 
     def __init__(self, op: Op, case: Case, backend: Backend, library: str) -> None:
         self.op, self.case, self.backend, self.library = op, case, backend, library
@@ -76,7 +76,8 @@ class Trial:
                 data(grad_var_name(slot), target.shape, target.dtype)
                 for slot, target in zip(self.targets, targets, strict=True)
             ]
-            for wrt in [[label] for label in self.wrt] + [self.wrt] * (len(self.wrt) > 1):
+            alone = [[label] for label in self.wrt]
+            for wrt in [*alone, self.wrt] if len(alone) > 1 else alone:
                 found = gradients(targets, [self.feeds[label] for label in wrt], seeds)
                 fetches = self.outputs | dict(zip(map(grad_var_name, wrt), found, strict=True))
                 plans.append((wrt, GuardedPlan(self.program, fetches, self.backend, self.library)))

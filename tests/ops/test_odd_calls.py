@@ -7,8 +7,8 @@ from support import ragged
 
 import miniflow as mf
 from miniflow import layers as L
+from miniflow.core.subprogram import Subprogram
 from miniflow.testing.references import expected
-from miniflow.testing.samples.loops import DELAY
 
 ROWS = np.ones((3, 4), "float32")
 
@@ -67,5 +67,6 @@ def test_references_promote_bools_and_keep_either_input_s_outer_levels():
 
 
 def test_the_reference_of_scan_knows_the_order_of_a_backward_one():
-    given = [ragged([[1, 2, 3]])], DELAY, [np.zeros(1)]
+    delay = Subprogram(inputs=("state", "x"), statements=(), results=("x", "state"))
+    given = [ragged([[1, 2, 3]])], delay, [np.zeros(1)]
     assert expected("scan", *given, init_depths=[0], backward=True)["Out0"].tolist() == [[2, 3, 0]]

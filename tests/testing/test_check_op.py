@@ -291,3 +291,13 @@ def test_a_size_taken_from_shape_is_explained():
 
     with mf.Program(), pytest.raises(mf.MiniflowError, match=r"take sizes from `x.dims`"):
         planted(mf.data("x", [-1]))
+
+
+def test_a_layer_is_not_taken_for_an_op():
+    with pytest.raises(mf.MiniflowError, match="takes an op or its name"):
+        check_op(mf.layers.fc)
+
+
+def test_a_reference_with_too_few_outputs_is_explained():
+    with pytest.raises(AssertionError, match="but the reference returns 1"):
+        check_op("topk", reference=lambda x: x, device="interpreter", dtype="float32")

@@ -3,7 +3,7 @@ import math
 import numpy as np
 
 from miniflow.testing import Sample, Value, floats, ragged, reference
-from miniflow.testing.samples.elementwise import with_lod
+from miniflow.testing.samples.shared import with_lod
 
 ROWS = Sample(ragged(floats(7, 3)))
 PAIR = Sample(ragged(floats(7, 3)), floats(7, 3))

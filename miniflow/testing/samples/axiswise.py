@@ -1,7 +1,7 @@
 import numpy as np
 
 from miniflow.testing import Sample, Value, floats, ragged, reference
-from miniflow.testing.samples.reductions import log_sum_exp
+from miniflow.testing.samples.shared import log_sum_exp
 
 
 @reference("log_softmax", Sample(ragged(floats(7, 3))), Sample(floats(4, 3), 0).only(["float32"]))

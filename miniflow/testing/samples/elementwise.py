@@ -1,16 +1,10 @@
-import numpy as np
-
 from miniflow.testing import Sample, Value, floats, ragged, reference
+from miniflow.testing.samples.shared import with_lod
 
 PAIRS = [
     Sample(ragged(floats(7, 3)), floats(7, 3, low=0.5)),
     Sample(floats(3), ragged(floats(7, 1, low=0.5))),  # both broadcast
 ]
-
-
-def with_lod(x: Value, y: Value, result: np.ndarray) -> object:
-    ragged_inputs = (v for v in (x, y) if v.lod and (v.ndim, len(v)) == (result.ndim, len(result)))
-    return next((v.like(result) for v in ragged_inputs), result)
 
 
 @reference("elementwise_add", *PAIRS)

@@ -1,7 +1,7 @@
 import numpy as np
 
 from miniflow.testing import Sample, Value, floats, ragged, reference
-from miniflow.testing.samples.elementwise import with_lod
+from miniflow.testing.samples.shared import with_lod
 
 # Whole numbers, so that some are equal.
 NUMBERS = [

@@ -5,6 +5,7 @@ import numpy as np
 
 from miniflow.core.dtypes import FLOATS, INTS
 from miniflow.testing import Sample, Value, floats, ragged, reference
+from miniflow.testing.samples.shared import log_sum_exp
 
 SAMPLES = [
     Sample(ragged(floats(7, 3))),
@@ -38,12 +39,6 @@ def reduce_max(x: Value, dim: Any, keep_dim: bool) -> object:
 @reference("reduce_min", SAMPLES[2])
 def reduce_min(x: Value, dim: Any, keep_dim: bool) -> object:
     return _reduce(np.min, x, dim, keep_dim)
-
-
-def log_sum_exp(data: np.ndarray, axis: Any, keepdims: bool) -> np.ndarray:
-    top = np.nan_to_num(data.max(axis, keepdims=True, initial=-np.inf), nan=0, posinf=0, neginf=0)
-    result = np.log(np.exp(data - top).sum(axis, keepdims=True)) + top
-    return result if keepdims else result.squeeze(axis)
 
 
 @reference("logsumexp", Sample(ragged(floats(7, 3))), Sample(floats(4, 2, 3), [0, 2], keep_dim=True))
