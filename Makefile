@@ -4,6 +4,9 @@ FUZZ ?= 50
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=logical --dist=worksteal
 
+# The tests start many processes, and without bytecode each would compile the whole package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-full fuzz lint benchmark
 
 demo: $(VENV)/with-nothing
@@ -34,6 +37,9 @@ $(VENV)/with-nothing: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
+# The tests import few of their dependencies' modules, so Python compiles those on first use.
+$(VENV)/with-test: PIP_FLAGS := --no-compile
+
 $(VENV)/with-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	$(BIN)/python -m pip install --quiet $(PIP_FLAGS) --editable '.[$*]'
 	@touch $@

@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 import shutil
@@ -8,12 +9,21 @@ from collections import Counter, defaultdict
 import emulator
 import pytest
 from fuzzing import outcomes
+from support import GC_THRESHOLD
 
 DEVICES = [
     "cpu",
     pytest.param("emulated", marks=pytest.mark.cuda_emulated),
     pytest.param("gpu", marks=pytest.mark.gpu),
 ]
+
+
+def pytest_configure():
+    gc.set_threshold(GC_THRESHOLD)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # modules and tests live to the end, so later collections need not visit them
 
 
 def pytest_runtest_setup(item):

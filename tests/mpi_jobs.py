@@ -1,5 +1,7 @@
 """Real MPI jobs on this machine. Each rank runs a test file's `job_` function."""
 
+import fcntl
+import gc
 import importlib.util
 import inspect
 import os
@@ -8,14 +10,17 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 from fuzzing import FUZZ
+from support import GC_THRESHOLD
 
 import miniflow as mf
 from miniflow import distributed
+from miniflow.backends import cache
 
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
 needs_mpi = pytest.mark.skipif(
@@ -26,10 +31,14 @@ needs_mpi = pytest.mark.skipif(
 def launch(ranks, job, *arguments):
     """Returns the job's exit status and all that it printed."""
     environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
-    script = [__file__, inspect.getfile(job), job.__name__, *map(str, arguments)]
+    locks = tempfile.TemporaryDirectory()
+    script = [__file__, locks.name, inspect.getfile(job), job.__name__, *map(str, arguments)]
     command = [MPIEXEC, "-n", str(ranks), sys.executable, *script]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes) as process:
+    with (
+        locks,
+        subprocess.Popen(command, env=environment, text=True, start_new_session=True, **pipes) as process,
+    ):
         try:
             output = process.communicate(timeout=240 * FUZZ)[0]
         except subprocess.TimeoutExpired:
@@ -54,8 +63,22 @@ def shard(batch, step):
     return {k: column if k == "weights" else mf.LoDTensor(column).take(mine) for k, column in batch.items()}
 
 
+def compile_on_one_rank(locks):
+    """Ranks need the same code at the same time. One compiles it, and the others wait and read the cache."""
+    fetch = cache.fetch
+
+    def locked_fetch(key, build):
+        with Path(locks, key).open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return fetch(key, build)
+
+    cache.fetch = locked_fetch
+
+
 if __name__ == "__main__":
-    file, job, *arguments = sys.argv[1:]
+    locks, file, job, *arguments = sys.argv[1:]
+    gc.set_threshold(GC_THRESHOLD)
+    compile_on_one_rank(locks)
     sys.path.append(str(Path(file).parent))
     getattr(importlib.import_module(Path(file).stem), job)(*arguments)
     print("passed")
