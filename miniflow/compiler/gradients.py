@@ -16,22 +16,9 @@ from miniflow.jit import tree
 from miniflow.jit.context import Declared
 from miniflow.jit.derive import Gradient, Request, Source, refusal
 from miniflow.jit.derive.pruning import closure
-from miniflow.jit.function import per_element, per_row
-from miniflow.jit.language import (
-    LOOKAHEAD,
-    In,
-    Out,
-    Scatter,
-    SeqOut,
-    Shared,
-    SharedOut,
-    Sum,
-    lanes,
-    length,
-    prefetch,
-    row,
-)
-from miniflow.jit.standard import checked, copy
+from miniflow.jit.function import per_element
+from miniflow.jit.language import In, Out, Scatter, SeqOut, Shared, SharedOut, Sum, length
+from miniflow.jit.standard import copy, pick_row
 from miniflow.jit.tensor import Storage, Tensor
 from miniflow.jit.tree import Expr
 from miniflow.jit.views import Window
@@ -55,14 +42,6 @@ class Forward:
 @per_element
 def accumulate(total: float, term: float) -> float:
     return total + term
-
-
-@per_row
-def gather_scattered(ids: Shared, table: Shared, rows: Out) -> None:
-    picked = table.row(checked(ids[row()], len(table)))
-    prefetch(table, ids[min(row() + LOOKAHEAD, len(ids) - 1)])
-    for j in lanes(len(rows)):
-        rows[j] = picked[j]
 
 
 class Backward:
@@ -265,7 +244,7 @@ class _Reversal:
         if operand.role is Scatter:  # each row gets the table's row that it was added to
             assert self.launch.ids
             ids = self.preserved(self.launch.ids, before=True).reshape(self.launch.rows, 1)
-            gather_scattered(ids, tensor, tensor := Tensor.new([ids.rows, tensor.width], tensor.dtype))
+            pick_row(ids, tensor, tensor := Tensor.new([ids.rows, tensor.width], tensor.dtype))
         return Operand(tensor, role, operand.axes)
 
     def preserved(self, tensor: Tensor, before: bool) -> Tensor:

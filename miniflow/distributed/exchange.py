@@ -17,17 +17,13 @@ from miniflow.distributed import world
 from miniflow.distributed.distinct import distinct_by_owner
 from miniflow.distributed.sums import Terms, summed, with_spare_rows
 from miniflow.distributed.world import Parts, RankError, World
-from miniflow.jit import In, Out, Shared, lanes, prefetch, row
-from miniflow.jit.language import LOOKAHEAD
-from miniflow.jit.standard import check_ids
+from miniflow.jit import In, Out, Shared, row
+from miniflow.jit.standard import check_ids, copy_row
 
 
 @jit.per_row
 def pick_rows(numbers: Shared, table: Shared, out: Out, ids: In, padding_idx: int) -> None:
-    prefetch(table, numbers[min(row() + LOOKAHEAD, len(numbers) - 1)])
-    picked, is_padding = table.row(numbers[row()]), ids is not None and ids[0] == padding_idx
-    for j in lanes(len(out)):
-        out[j] = 0 if is_padding else picked[j]
+    copy_row(table, numbers[row()], numbers, out, ids is not None and ids[0] == padding_idx)
 
 
 def _size_at(sizes: Array, index: int) -> int:

@@ -2,7 +2,20 @@
 
 from miniflow.jit.expressions import Primitive
 from miniflow.jit.function import helper, per_element, per_row
-from miniflow.jit.language import In, Out, Scatter, Shared, SharedOut, View, lanes, require, row, sequence
+from miniflow.jit.language import (
+    LOOKAHEAD,
+    In,
+    Out,
+    Scatter,
+    Shared,
+    SharedOut,
+    View,
+    lanes,
+    prefetch,
+    require,
+    row,
+    sequence,
+)
 
 truncate = Primitive("truncate")  # like `int`, but it cannot fail: it saturates, and gives 0 for NaN
 
@@ -32,6 +45,21 @@ def checked(id: int, height: int) -> int:
 @per_row
 def check_ids(ids: In, height: int, out: Out) -> None:
     out[0] = checked(ids[0], height)
+
+
+@helper
+def copy_row(table: Shared, id: int, ids: Shared, out: Out, is_padding: bool) -> None:
+    """Copy row `id` of a table, or zeros for padding. The row of a later one of `ids` is prefetched."""
+    prefetch(table, ids[min(row() + LOOKAHEAD, len(ids) - 1)])
+    picked = table.row(id)
+    for j in lanes(len(out)):
+        out[j] = 0 if is_padding else picked[j]
+
+
+@per_row
+def pick_row(ids: Shared, table: Shared, out: Out, padding_idx: int | None = None) -> None:
+    id = checked(ids[row()], len(table))
+    copy_row(table, id, ids, out, padding_idx is not None and id == padding_idx)
 
 
 @per_row

@@ -6,22 +6,12 @@ from miniflow import jit
 from miniflow.compiler.schedule import count_below
 from miniflow.core.dims import ONE, Dim, as_dim, product
 from miniflow.core.dtypes import DTYPES, Array
-from miniflow.jit import In, Out, Shared, SharedOut, lanes, prefetch, row
+from miniflow.jit import In, Out, Shared, SharedOut, row
 from miniflow.jit.context import SortedIds
-from miniflow.jit.language import LOOKAHEAD
-from miniflow.jit.standard import ROW_BITS, ROW_MASK, add_rows, checked, copy
+from miniflow.jit.standard import ROW_BITS, ROW_MASK, add_rows, copy, pick_row
 from miniflow.kernels.axes import take_rows
 from miniflow.ops import lookup as ops
 from miniflow.ops.concat import total
-
-
-@jit.per_row
-def pick_row(ids: Shared, table: Shared, out: Out, padding_idx: int | None) -> None:
-    id = checked(ids[row()], len(table))
-    prefetch(table, ids[min(row() + LOOKAHEAD, len(ids) - 1)])
-    picked, is_padding = table.row(id), padding_idx is not None and id == padding_idx
-    for j in lanes(len(out)):
-        out[j] = 0 if is_padding else picked[j]
 
 
 @jit.per_element
