@@ -1,11 +1,11 @@
 """`evaluate`: a graph function, run once on arrays."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from miniflow.core.dtypes import DTYPES
-from miniflow.core.errors import CompileError, WrongTypeError
+from miniflow.core.errors import CompileError, InvalidError, WrongTypeError
 from miniflow.core.leaves import data
 from miniflow.core.program import Program, flatten
 from miniflow.core.tensor import LoDTensor
@@ -37,7 +37,12 @@ def evaluate(function: Callable[..., Any], *values: Any, device: str = "cpu", **
             for i, tensor in tensors.items():
                 shape = [-1 if axis < free_axes and n != 1 else n for axis, n in enumerate(tensor.shape)]
                 arguments[i] = data(f"argument {i + 1}", shape, dtype_of(i, integers), len(tensor.lod))
-            return program, function(*arguments, **attrs)
+            outputs = function(*arguments, **attrs)
+        if isinstance(outputs, Mapping) or not isinstance(outputs, Variable | Iterable | None):
+            raise InvalidError(
+                f"the function must return a variable or a tuple of them, not {type(outputs).__name__}"
+            )
+        return program, outputs
 
     def run(program: Program, outputs: Any) -> Any:
         feed = {f"argument {i + 1}": tensor for i, tensor in tensors.items()}

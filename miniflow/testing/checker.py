@@ -54,7 +54,8 @@ def check_op(
             report.skipped |= dict.fromkeys(kernels, backend)
             continue
         try:
-            KernelCheck(op, reference or own_reference, kernels, backend, report).check(chosen, stretch)
+            checker = KernelCheck(op, reference or own_reference, kernels, backend, report)
+            backend.device.entering(checker.check)(chosen, stretch)
         except DeviceError as error:  # the device lacks something; a kernel's own errors are AssertionErrors
             report.skipped |= dict.fromkeys(kernels, str(error))
             if first.interpreted:

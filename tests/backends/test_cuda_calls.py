@@ -82,3 +82,6 @@ def test_a_second_gpu_leaves_the_first_alone(emulated, monkeypatch, tmp_path):
     executor.scope["layer.w"] = np.zeros((3, 2), np.float32)
     mf.save(tmp_path / "model.safetensors", program, executor.scope)
     assert set(chosen) == used == {1}
+    chosen.clear()
+    mf.testing.check_op(L.relu, device="cuda:1", dtype="float32", stretch=False)
+    assert set(chosen) == used == {1}

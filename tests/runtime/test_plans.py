@@ -1,4 +1,4 @@
-"""What a plan keeps alive."""
+"""What a plan keeps alive, and which fetches it takes."""
 
 import gc
 import tracemalloc
@@ -65,3 +65,10 @@ def test_a_program_keeps_only_the_newest_plans_of_living_executors(monkeypatch):
     scope = weakref.ref(first.scope)
     del first
     assert len(program.plans) == 2 and scope() is None
+
+
+def test_fetches_of_the_wrong_type():
+    with pytest.raises(mf.MiniflowError, match="fetch_list must list variables"):
+        mf.Executor().run(mf.Program(), {}, 3)
+    with pytest.raises(mf.MiniflowError, match="must return a variable or a tuple of them, not dict"):
+        mf.evaluate(lambda x: {"x": x}, [1.0])
