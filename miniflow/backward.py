@@ -1,7 +1,7 @@
 """Reverse-mode differentiation: appends each operation's grad ops, last operation first."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from miniflow.core.dims import product
 from miniflow.core.dtypes import FLOATS
@@ -40,9 +40,11 @@ def gradients(
 
 
 def append_backward(
-    loss: Variable, parameters: Sequence[Variable | str] | None = None
+    loss: Variable, parameters: Iterable[Variable | str] | None = None
 ) -> list[tuple[Variable, Variable]]:
     """Differentiate a loss. Returns (parameter, gradient) for each given or trainable one that it uses."""
+    if isinstance(parameters, Iterator):
+        parameters = list(parameters)
     program = current_program(loss, *_as_list(parameters))
     (loss,) = _float_variables(program, [loss])
     if product(loss.dims).size not in (1, None):

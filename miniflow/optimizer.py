@@ -1,8 +1,8 @@
 """Optimizers: each appends backward, then one update op for each parameter."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from numbers import Integral
+from numbers import Integral, Real
 from typing import ClassVar
 
 from miniflow.backward import append_backward
@@ -75,7 +75,7 @@ class Optimizer:
         if self.lazy and self.accumulate > 1:
             raise InvalidError("accumulated gradients are dense, so lazy=True cannot go with accumulate")
 
-    def minimize(self, loss: Variable, parameters: Sequence[Variable | str] | None = None) -> Pairs:
+    def minimize(self, loss: Variable, parameters: Iterable[Variable | str] | None = None) -> Pairs:
         """Make every run of the loss's program a training step. Returns (parameter, gradient) pairs."""
         with current_program(loss, self.learning_rate).building("optimize"):
             pairs = append_backward(loss, parameters)
@@ -207,6 +207,11 @@ class Adam(Optimizer):
     beta2: float = 0.999
     epsilon: float = 1e-8
     decoupled: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.beta1, Real) and isinstance(self.beta2, Real)):
+            raise InvalidError(f"beta1 and beta2 must be numbers, but are {self.beta1!r} and {self.beta2!r}")
 
     def update(self, param: Variable, grad: Variable, rate: Variable) -> None:
         ops.adam(

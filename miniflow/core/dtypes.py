@@ -1,5 +1,6 @@
 """The dtypes that variables may have, and conversion of users' data to them."""
 
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -40,8 +41,19 @@ def as_array(value: object, dtype: DTypeLike | None = None) -> Array:
             hint = "; for sequences of different lengths use LoDTensor.from_sequences"
             raise InvalidError(f"expected a rectangular array ({error}){hint}") from None
     if array.dtype.kind not in "biuf":
-        raise WrongTypeError(f"expected real numbers, but got data of dtype {array.dtype}")
+        found = f"data of dtype {array.dtype}{_object_hint(value, array)}"
+        raise WrongTypeError(f"expected real numbers, but got {found}")
     return array if dtype is None else _converted(array, np.dtype(dtype))
+
+
+def _object_hint(value: object, array: Array) -> str:
+    """Why an array has the dtype `object`, as pandas gives for a column of lists, and what to do."""
+    if array.dtype != object:
+        return ""
+    for item in array.flat:
+        if not isinstance(item, Real | list | tuple | np.ndarray):
+            return f", such as {item!r:.60}"
+    return "; pass its `.tolist()`" if value is array else ""
 
 
 def _converted(array: Array, dtype: np.dtype) -> Array:

@@ -9,11 +9,12 @@ from numpy.typing import ArrayLike, DTypeLike
 from miniflow.core.device import to_host
 from miniflow.core.dims import Dim, as_dim
 from miniflow.core.dtypes import DTYPES, FLOATS, as_array, dtype_name
-from miniflow.core.errors import InvalidError
+from miniflow.core.errors import InvalidError, WrongTypeError
 from miniflow.core.inference import user_line
 from miniflow.core.initializer import Constant, Xavier
 from miniflow.core.operands import DEFAULT_DTYPES, append_constant
 from miniflow.core.program import current_program
+from miniflow.core.tensor import unpacked
 from miniflow.core.unnamed import generated_name
 from miniflow.core.values import DISTRIBUTIONS, dense_array, first_value
 from miniflow.core.variable import MAX_RANK, Initializer, Parameter, Variable, check_limits
@@ -63,9 +64,10 @@ def constant(value: ArrayLike, dtype: DTypeLike | None = None) -> Variable:
 
     As an operand beside a float variable, it takes that variable's dtype.
     """
-    array = to_host(as_array(value, None if dtype is None else dtype_name(dtype)))
-    is_typed = (dtype is not None or hasattr(value, "dtype")) and array.dtype.name in DTYPES
-    if getattr(value, "lod", None):
+    rows, lod = unpacked(value, 0)
+    array = to_host(as_array(rows, None if dtype is None else dtype_name(dtype)))
+    is_typed = (dtype is not None or hasattr(rows, "dtype")) and array.dtype.name in DTYPES
+    if lod:
         raise InvalidError("a constant cannot have a LoD; feed it, or give it one with L.lod_reset")
     own = array.dtype.name if is_typed else DEFAULT_DTYPES[array.dtype.kind]
     return append_constant(current_program(), array, own)
@@ -114,6 +116,8 @@ def _starts_alike(known: Parameter, init: Initializer) -> bool:
 
 
 def _initializer(name: str, init: Initializer | ArrayLike, shape: tuple[int, ...], dtype: str) -> Initializer:
+    if isinstance(init, type):
+        raise WrongTypeError(f"the init of {name!r} is a class; make an instance, as in {init.__name__}()")
     if callable(init):
         return init
     value = np.array(to_host(dense_array(name, init, dtype)))

@@ -141,6 +141,11 @@ class Scope(MutableMapping[str, LoDTensor]):
     def __len__(self) -> int:
         return len(self._arrays)
 
+    def __repr__(self) -> str:
+        with self.lock:
+            values = [f"{name!r}: {array.dtype}{list(array.shape)}" for name, array in self._arrays.items()]
+        return f"Scope({', '.join(values)})"
+
     def __reduce__(self) -> tuple[Any, ...]:
         with self.lock:
             return _with_shares, (self.shares,), self.ownership, None, iter(self.items())

@@ -65,7 +65,7 @@ class LoDTensor:
         cls, nested: Iterable[Any], lod_level: int = 1, dtype: DTypeLike | None = None
     ) -> Self:
         """Build from lists or arrays nested `lod_level` deep, around the rows."""
-        if not isinstance(lod_level, int) or lod_level < 1:
+        if not isinstance(lod_level, int | np.integer) or lod_level < 1:
             raise InvalidError(f"lod_level must be a whole number from 1 up, but is {lod_level!r}")
         try:
             is_real = dtype is None or np.dtype(dtype).kind in "biuf"
@@ -90,7 +90,7 @@ class LoDTensor:
 
         With `lod_level`, that many outer lists are levels, and each deeper one must have one length.
         """
-        if lod_level is not None and (not isinstance(lod_level, int) or lod_level < 0):
+        if lod_level is not None and (not isinstance(lod_level, int | np.integer) or lod_level < 0):
             raise InvalidError(f"lod_level must be a whole number from 0 up, but is {lod_level!r}")
         data, lod = arrow.from_arrow(array, lod_level)
         if lod_level is not None and len(lod) != lod_level:
@@ -218,9 +218,19 @@ class LoDTensor:
         return self.data.__dlpack_device__()
 
     def __float__(self) -> float:
+        return float(self._number())
+
+    def __int__(self) -> int:
+        return int(self._number())
+
+    def __format__(self, spec: str) -> str:
+        """A format such as `.3f` applies to the only element."""
+        return format(self._number(), spec) if spec else str(self)
+
+    def _number(self) -> float:
         if self.data.size != 1:
             raise WrongTypeError(f"only a tensor of one element is a number, but the shape is {self.shape}")
-        return float(to_host(self.data).item())
+        return to_host(self.data).item()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.data, self._lod)
@@ -259,6 +269,9 @@ def unpacked(value: Any, lod_level: int | None = None) -> tuple[Any, LoD]:
 
 def _joined(sequences: list[Any], offsets: Offsets) -> ArrayLike:
     """The rows of all sequences. Empty ones have no say in the dtype or the width."""
+    for kind in set(map(type, sequences)):
+        if issubclass(kind, str | bytes | Mapping | Set) and any(s for s in sequences if type(s) is kind):
+            raise WrongTypeError(f"expected sequences of numbers, but one is a {kind.__name__}")
     first = next(filter(len, sequences), None)
     if first is None:
         return next((sequence for sequence in sequences if isinstance(sequence, np.ndarray)), [])
@@ -266,8 +279,6 @@ def _joined(sequences: list[Any], offsets: Offsets) -> ArrayLike:
         if type(first[0]) in (int, float) and (numbers := _packed(sequences, offsets, first[0])) is not None:
             return numbers
         return list(chain.from_iterable(sequences))
-    if isinstance(first, str | bytes | Mapping | Set):
-        raise WrongTypeError(f"expected sequences of numbers, but one is a {type(first).__name__}")
     filled = list(filter(len, sequences))
     if set(map(type, filled)) != {np.ndarray}:
         filled = [_rows(sequence) for sequence in filled]

@@ -43,10 +43,19 @@ def first_value(parameter: Parameter, init: Initializer) -> np.ndarray:
         flat = out.reshape(-1)  # they draw float64, and a second, wider table would cost memory
         for start in range(0, flat.size, _BLOCK):
             block = flat[start : start + _BLOCK]
-            block[...] = dense_array(name, distribution(block.shape, rng), converted)
+            block[...] = dense_array(name, _drawn(name, distribution, block.shape, rng), converted)
     else:
-        out[...] = to_host(dense_array(name, init(shape, rng), converted, shape))
+        out[...] = to_host(dense_array(name, _drawn(name, init, shape, rng), converted, shape))
     return out
+
+
+def _drawn(name: str, init: Initializer, shape: tuple[int, ...], rng: np.random.Generator) -> Any:
+    """Call an initializer. That happens only at the first run, so an error names the parameter."""
+    try:
+        return init(shape, rng)
+    except Exception as error:
+        error.add_note(f"in the initializer of parameter {name!r}, which is called with (shape, generator)")
+        raise
 
 
 def _distribution(init: Initializer, shape: tuple[int, ...]) -> Initializer | None:
@@ -62,9 +71,8 @@ def first_share(shard: Shard) -> np.ndarray:
     rng, step = np.random.default_rng(shard.whole.seed), block_rows(shape, np.dtype("float64"))
     blocks: Iterator[np.ndarray]
     if distribution := _distribution(init, shape):
-        blocks = (
-            distribution((min(step, shape[0] - at), *shape[1:]), rng) for at in range(0, shape[0], step)
-        )
+        heights = (min(step, shape[0] - start) for start in range(0, shape[0], step))
+        blocks = (_drawn(name, distribution, (height, *shape[1:]), rng) for height in heights)
     else:
-        blocks = blocks_of(to_host(dense_array(name, init(shape, rng), None, shape)))
+        blocks = blocks_of(to_host(dense_array(name, _drawn(name, init, shape, rng), None, shape)))
     return shard.own_rows(dense_array(name, block, shard.dtype) for block in blocks)

@@ -1,9 +1,9 @@
 """Replacing a file atomically and durably."""
 
 import errno
-import glob
 import os
 import platform
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +11,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from miniflow.core.errors import MiniflowError
+
+_SAVING = ".miniflow-saving-"  # then the host, the process id and a random word
 
 
 class FileError(MiniflowError, OSError):
@@ -36,7 +38,7 @@ def replacing(path: Path) -> Iterator[Path]:
         raise FileError("it is not a regular file")
     if target.exists() and not os.access(target, os.W_OK):  # renaming would ask only the directory
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-    prefix = f".miniflow-saving-{platform.node()}-"
+    prefix = f"{_SAVING}{platform.node()}-"
     _remove_abandoned(target.parent, prefix)
     # A directory, since the writer may make temporary files of its own.
     with tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", dir=target.parent) as directory:
@@ -52,12 +54,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 def _remove_abandoned(parent: Path, prefix: str) -> None:
     """Remove what killed saves on this machine left behind."""
-    for directory in parent.glob(f"{glob.escape(prefix)}*"):
-        with suppress(ValueError, OverflowError, PermissionError):
+    for directory in parent.glob(f"{_SAVING}*"):
+        # The whole name must match, since the prefix of the host `node` also begins that of `node-2`.
+        if not (match := re.fullmatch(rf"{re.escape(prefix)}(\d+)-\w+", directory.name)):
+            continue
+        with suppress(OverflowError, PermissionError):
             try:
-                os.kill(
-                    int(directory.name.removeprefix(prefix).partition("-")[0]), 0
-                )  # only asks if it lives
+                os.kill(int(match[1]), 0)  # signal 0 only asks whether the process exists
             except ProcessLookupError:
                 shutil.rmtree(directory, ignore_errors=True)
 

@@ -7,11 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from miniflow.core.dtypes import FLOATS
 from miniflow.core.errors import InvalidError, OutOfRangeError, WrongTypeError
 from miniflow.core.initializer import Normal
 from miniflow.core.leaves import parameter
 from miniflow.core.operands import Operand
-from miniflow.core.program import append_op, current_program
+from miniflow.core.program import append_op, current_program, flatten
 from miniflow.core.unnamed import generated_name
 from miniflow.core.variable import Variable
 from miniflow.layers.arrays import where
@@ -65,8 +66,10 @@ def add_bias(x: Variable, bias: Variable | bool | None, name: str) -> Variable:
 
 def activate(x: Variable, act: Activation) -> Variable:
     """Apply a function, or the op of this name, such as "relu"."""
-    if act is None or isinstance(act, str):
-        return x if act is None else append_op(act, {"X": x})["Out"]
+    if act is None:
+        return x
+    if isinstance(act, str):
+        return flatten(append_op(act, {"X": x}))[0]
     if not callable(act) or not isinstance(out := act(x), Variable):
         raise WrongTypeError(
             f"act must be an op's name or a function that returns a variable, but is {act!r}"
@@ -88,8 +91,11 @@ def fc(
     `act` is a function, or an op's name. `bias` may also be False, or a variable to use as `b`.
     """
     name = layer_name(name, "fc")
+    width = width_of(x)
+    if not (x.weak or x.dtype in FLOATS):
+        raise WrongTypeError(f"fc takes floats or a mask, but got {x!r}; cast it, or embed ids")
     with current_program(x, bias):
-        out = x @ parameter(f"{name}.w", [width_of(x), size], x.dtype, init)
+        out = x @ parameter(f"{name}.w", [width, size], "float32" if x.weak else x.dtype, init)
         return activate(add_bias(out, bias, name), act)
 
 

@@ -61,6 +61,7 @@ def test_from_sequences_keeps_rows_and_levels():
         [[[1], [2, 3]]],
         [[2**70]],
         [{1: 2}],
+        [[1], {1: 2}],
         [[1.0, 1j]],
         [np.ones((1, 2)), np.ones((1, 3))],
     ],
@@ -130,3 +131,17 @@ def test_tensors_without_sequences_stay_true_and_numbers_stay_numbers():
     assert np.mean([number, mf.LoDTensor(4.0)]) == 3
     with pytest.raises(TypeError, match="0-D"):
         list(number)
+
+
+def test_one_element_converts_and_formats_as_a_number():
+    assert int(LoDTensor([2**53 + 1])) == 2**53 + 1
+    assert f"{LoDTensor(0.25):.3f} {LoDTensor([1, 2])}" == "0.250 LoDTensor([1, 2])"
+    with pytest.raises(TypeError, match="one element"):
+        format(LoDTensor([1, 2]), "d")
+
+
+def test_an_array_of_objects_is_explained():
+    with pytest.raises(TypeError, match="tolist"):
+        LoDTensor(np.array([[1, 2], [3]], object))
+    with pytest.raises(TypeError, match="such as None"):
+        LoDTensor([1, None])

@@ -105,3 +105,10 @@ def test_batches_from_parquet(tmp_path):
     parquet.write_table(table, tmp_path / "data", row_group_size=3)
     first, second = mf.batches(parquet.read_table(tmp_path / "data"), 2, shuffle=False)
     assert first["words"].tolist() + second["words"].tolist() == ROWS
+
+
+def test_a_constant_is_read_as_a_feed_is():
+    with mf.Program():
+        assert mf.constant(pa.array([[1, 2], [3, 4]])).shape == (2, 2)
+        with pytest.raises(mf.MiniflowError, match="row 1 holds a null"):
+            mf.constant(pa.array([1, None]))

@@ -2,6 +2,7 @@
 
 import math
 import os
+import platform
 import subprocess
 import sys
 import tempfile
@@ -203,6 +204,16 @@ def test_killed_saves_leave_a_whole_file_and_no_litter(path):
         np.testing.assert_array_equal(mf.load(path)[1]["w"], np.arange(2**21))
     mf.save(path, *mf.load(path))
     assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_save_spares_that_of_a_host_whose_name_begins_alike(path):
+    no_process = 2**22 + 1
+    own = path.with_name(f".miniflow-saving-{platform.node()}-{no_process}-abc_1")
+    foreign = path.with_name(f".miniflow-saving-{platform.node()}-{no_process}-77-abc_1")
+    own.mkdir()
+    foreign.mkdir()
+    mf.save(path, mf.Program(), mf.Scope())
+    assert foreign.exists() and not own.exists()
 
 
 def test_saving_keeps_links_and_permissions(path, tmp_path):

@@ -86,3 +86,24 @@ def test_version_1_opens_though_it_broadcasts_across_sequences():
         [0, 2],
         [-2, 0],
     ]
+
+
+def test_fc_of_a_mask_has_float_weights_that_train():
+    with mf.Program() as program:
+        x = mf.data("x", [-1, 2], "int64")
+        out = L.fc(x > 0, 1, name="fc", init=0.5)
+        with pytest.raises(TypeError, match="floats or a mask"):
+            L.fc(x, 1)
+        pairs = mf.append_backward(out.sum(), (p for p in program.parameters))
+    assert [p.name for p, _ in pairs] == ["fc.w", "fc.b"]
+    results = mf.Executor().run(program, {"x": [[3, 0]]}, [out, pairs[0][1]])
+    assert [result.tolist() for result in results] == [[[0.5]], [[1], [0]]]
+
+
+def test_a_faulty_initializer_names_its_parameter():
+    with mf.Program() as program:
+        with pytest.raises(TypeError, match=r"'w' is a class.*Normal\(\)"):
+            mf.parameter("w", [2], init=mf.initializer.Normal)
+        mf.parameter("w", [2], init=mf.initializer.Normal(std=-1))
+    with pytest.raises(ValueError, match="initializer of parameter 'w'"):
+        mf.Executor().run(program, {}, ["w"])
