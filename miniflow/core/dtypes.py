@@ -18,6 +18,8 @@ DTYPES = (*NUMBERS, "bool")
 
 def dtype_name(dtype: DTypeLike) -> str:
     """The name of a supported dtype, given in any of NumPy's spellings."""
+    if type(dtype) is str and dtype in DTYPES:  # every variable comes this way, and NumPy's `name` is slow
+        return dtype
     try:
         name = np.dtype(dtype).name
     except TypeError:

@@ -104,9 +104,10 @@ def hand_over(
         for name, owner in wanted.items()
         if name in stored and held.get(name, owner).overlaps(owner)  # a value without an owner is anyone's
     }
+    with_values = {name: owner for name, owner in held.items() if name in stored}
     for name, owner in wanted.items():
         if name not in sources:
-            found = [key for key, other in held.items() if key in stored and other.overlaps(owner)]
+            found = [key for key, other in with_values.items() if other.overlaps(owner)]
             # Where one optimizer is split into groups of parameters, each group gets a copy of its counter.
             rivals = {key for other, key in sources.items() if key in found and wanted[other].overlaps(owner)}
             if free := [key for key in found if key not in rivals]:
