@@ -19,16 +19,16 @@ OPS = sorted(type for type, op in mf.registry.ops.items() if op.built_in)
 # Given an infinity, these may say NaN where their reference does not, and tags cannot say NaN at all.
 ONLY_FINITE = {"adam", "crf_decoding", "layer_norm", "linear_chain_crf"}
 STEP = 1e-6
-ANSWERS = 2 * FUZZ  # that each op must give
-# An op must answer one call in four. These tie their inputs so closely that most changes break a rule.
-ONE_IN_TEN = {"scan", "sequence_attention", "sequence_slice"}
+ANSWERS = 2 * FUZZ  # that each op must give, in four times as many calls
+# These tie their inputs so closely that several changes nearly always break a rule, so most calls get one.
+STRICT = {"scan", "sequence_attention", "sequence_slice"}
 
 
 def mutated(op, random):
     sample = pick(random, known(op)[0])
     dtypes = [d for d in sample.dtypes if mf.registry.libraries((op.type, "cpu", d))]
     case = Case.of(op, sample).cast(op, pick(random, dtypes + ["float32"] * 9 * ("float32" in dtypes)))
-    for _ in range(pick(random, [1, 2, 2, 3])):
+    for _ in range(pick(random, [1, 1, 1, 2] if op.type in STRICT else [1, 2, 2, 3])):
         case = pick(random, [*MUTATIONS.values()])(op, case, random)
     return case
 
@@ -126,7 +126,7 @@ def check_slope(op, case, label, gradient, targets, weights, random):
 @pytest.mark.generated
 def test_a_share_of_calls_is_answered_rightly_and_the_rest_refused(type):
     op, answers = mf.registry.op(type), 0
-    attempts = ANSWERS * (10 if type in ONE_IN_TEN else 4) + 12  # with room for a run of bad luck
+    attempts = 4 * ANSWERS + 12  # with room for a run of bad luck
     for seed in range(attempts):
         case = mutated(op, random := np.random.default_rng([seed, *type.encode()]))
         try:
