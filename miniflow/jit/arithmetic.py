@@ -3,13 +3,14 @@
 import functools
 import math
 import operator
+from dataclasses import replace
 
 from miniflow.core.errors import CompileError
 from miniflow.jit.builder import Builder
 from miniflow.jit.tree import BOOL, COMPARISONS, INT, Expr, Value, apply, cast, common_dtype, is_float, select
 
 _ON_INTEGERS = ("floordiv", "mod", "and", "or", "xor", "shl", "shr")
-# Rounding their operands early costs these little.
+# These lose little accuracy if their float64 operands are rounded to float32 first.
 _STABLE = ("cast", "mul", "div", "neg", "abs", "sqrt", "min", "max", "select")
 MATH = ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos", "floor", "pow", "fmod")
 _ON_FLOATS = ("div", "cast", *MATH)
@@ -43,12 +44,10 @@ def compute(b: Builder, op: str, *values: Value, condition: Expr | None = None) 
 
 def binary(b: Builder, op: str, left: Value, right: Value, where: str) -> Value:
     integers = not any(is_float(b.typed(value).dtype) for value in (left, right))
-    if op == "pow" and isinstance(right, int) and 0 <= right <= (64 if integers else 4):
-        factor = b.let(left)
-        powers = functools.reduce(
-            lambda power, _: b.let(compute(b, "mul", power, factor)), range(1, right), factor
-        )
-        return (cast(powers, INT) if integers else powers) if right else 1 if integers else 1.0
+    if op == "pow" and isinstance(right, int) and 0 <= right <= (64 if integers else 16):
+        if right == 0:
+            return 1 if integers else 1.0
+        return _whole_power(b, b.let(cast(left, INT) if integers else left), right)
     if op == "pow" and integers:  # a float, since the exponent may be negative
         power = b.let(compute(b, op, left, right))
         b.require(
@@ -78,6 +77,18 @@ def binary(b: Builder, op: str, left: Value, right: Value, where: str) -> Value:
     rest = b.let(apply("rem", x, y))
     below = apply("and", apply("ne", rest, 0), apply("lt", apply("xor", rest, y), 0))  # Python rounds down
     return apply("div", x, y) - below if op == "floordiv" else rest + select(below, y, 0)
+
+
+def _whole_power(b: Builder, base: Expr, exponent: int) -> Expr:
+    """A positive power, by repeated squaring."""
+
+    def times(first: Expr, second: Expr) -> Expr:
+        return b.let(replace(compute(b, "mul", first, second), in_power=True))
+
+    if exponent == 1:
+        return base
+    even = _whole_power(b, times(base, base), exponent // 2)
+    return times(even, base) if exponent % 2 else even
 
 
 def _check_range(*values: Value) -> None:

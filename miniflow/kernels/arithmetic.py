@@ -108,17 +108,11 @@ def integer_power(x: int, y: int) -> int:
     return result
 
 
-@jit.helper
-def multiplied_out(x: float, count: int) -> float:
-    half = multiplied_out(x * x, count // 2) if count > 1 else 1.0
-    return half * x if count % 2 else half
-
-
 @jit.per_element
 def simple_power(x: float, exponent: tuple[float]) -> float:
     """A power whose exponent is whole, or plus or minus a half. The tuple makes the exponent a constant."""
     base, count = (math.sqrt(x), 1) if abs(exponent[0]) == 0.5 else (x, int(abs(exponent[0])))
-    return multiplied_out(base if exponent[0] >= 0 else 1.0 / base, count)
+    return (base if exponent[0] >= 0 else 1.0 / base) ** count
 
 
 @jit.kernel(ops.pow)

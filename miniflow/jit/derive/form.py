@@ -75,13 +75,14 @@ class Form:
     def value(self, expr: Expr) -> Expr:
         if expr.op == "var":  # the body has checked that it uses no variable before it is assigned
             return self._values.get(expr) or (cast(0, expr.dtype) if expr in self._assigned else expr)
-        return self._operation(expr.op, expr.dtype, *map(self.value, expr.args), value=expr.value)
+        args = map(self.value, expr.args)
+        return self._operation(expr.op, expr.dtype, *args, value=expr.value, in_power=expr.in_power)
 
-    def _operation(self, op: str, dtype: str, *args: Expr, value: Any = None) -> Expr:
+    def _operation(self, op: str, dtype: str, *args: Expr, value: Any = None, in_power: bool = False) -> Expr:
         if op == "div" and args[0].constant == 1 and (exponent := self._one_plus_exp(args[1])):
             op, args = "logistic", (exponent,)  # as one operation, its slope follows from its result
-        new = Expr(op, args, dtype, op == "ramp" or any(arg.varying for arg in args), value)
-        expr = self._interned.setdefault((op, dtype, repr(value), *args), new)
+        new = Expr(op, args, dtype, op == "ramp" or any(arg.varying for arg in args), value, in_power=in_power)
+        expr = self._interned.setdefault((op, dtype, repr(value), in_power, *args), new)
         return self._let(expr) if is_float(dtype) else expr
 
     def _one_plus_exp(self, var: Expr) -> Expr | None:

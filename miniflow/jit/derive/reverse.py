@@ -87,7 +87,7 @@ class Reverse(Replay):
                 self.form.body.where, f"`{value.op}` has no known derivative", "Compute it another way"
             )
         args = [*map(self.value, value.args)]
-        guarded = d not in self.plain or rules.is_power(value, self.form.definitions)
+        guarded = d not in self.plain or value.in_power
         found = rules.gradients_of(value.op, d, self.value(var), args, guarded)
         self.plain.update(filter(None, found) if d in self.plain and value.op in rules.PLAIN else ())
         return zip(value.args, found, strict=True)

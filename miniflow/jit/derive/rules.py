@@ -1,7 +1,7 @@
 """The derivative of each float operation."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from miniflow.jit.tree import Expr, Value, apply, cast, select
 
@@ -69,22 +69,10 @@ _STEEP = {"div", "pow", "sqrt", "exp", "expm1", "log", "log1p"}  # their slopes 
 CHEAP = {*_PASSING, "mul"}  # quicker to compute again than to load
 
 
-def is_power(value: Expr, definitions: Mapping[Expr, Expr]) -> bool:
-    """Whether it is a product of one variable with itself, which is what a small whole power becomes."""
-    seen, bases, pending = set(), set(), [value]
-    while pending:
-        if (factor := pending.pop()) not in seen and factor.op != "const":
-            seen.add(factor)
-            if (defined := definitions.get(factor, factor)).op == "mul":
-                pending += defined.args
-            else:
-                bases.add(factor)
-    return value.op == "mul" and len(bases) == 1
-
-
 def gradients_of(op: str, d: Expr, out: Expr, args: list[Expr], guarded: bool) -> tuple[Expr | None, ...]:
-    """`guarded`, a zero gradient stays zero whatever the slope, so an unused value cannot spread a NaN.
+    """The gradient of each argument, where `d` is that of the result `out`.
 
+    If `guarded`, a zero gradient stays zero whatever the slope, so an unused value cannot spread a NaN.
     Steep operations are always guarded, since a mask may multiply their result by zero.
     """
     if op in _PASSING:

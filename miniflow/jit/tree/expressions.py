@@ -40,6 +40,7 @@ class Expr:
     mutable: bool = False  # for a var: whether it may be assigned again
     # A float made from integers is a float64, as in Python. Where it meets a float32, this stands in for it.
     narrow: Expr | None = None
+    in_power: bool = False  # for a mul: it is one step of `x ** n`, and has a power's gradient at infinities
 
     @property
     def constant(self) -> Any:
