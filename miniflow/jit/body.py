@@ -9,8 +9,8 @@ from typing import Any
 
 from miniflow.core.errors import CompileError
 from miniflow.jit import language, printer, tree
+from miniflow.jit.arithmetic import MATH
 from miniflow.jit.builder import Builder
-from miniflow.jit.calls import MATH_FUNCTIONS
 from miniflow.jit.expressions import Translation, is_number
 from miniflow.jit.function import Function
 from miniflow.jit.scratch import Bound
@@ -18,7 +18,7 @@ from miniflow.jit.statements import Translator
 from miniflow.jit.tree import INT, Block, Buffer, Expr, apply, cast
 from miniflow.jit.views import Window
 
-_COSTLY = set(MATH_FUNCTIONS.values()) - {"sqrt", "floor"}
+_COSTLY = set(MATH) - {"sqrt", "floor"}
 _BY_SEQUENCE = language.sequence, language.position, language.length
 _ITEM: dict[str, tuple[object, ...]] = {  # what each kind of body may ask
     "helper": (),
@@ -88,7 +88,7 @@ class Body:
     @cached_property
     def checked(self) -> Body:
         """The same body, with every index tested."""
-        return replace(self, block=_with_checks(self.block))
+        return replace(self, block=tree.copied(self.block, _with_check))
 
     @property
     def routine(self) -> tree.Routine:
@@ -183,20 +183,10 @@ def simplified(body: Body) -> Body:
     return body
 
 
-def _with_checks(block: Block) -> Block:
-    def checked(statement: tree.Statement) -> tree.Statement:
-        match statement:
-            case tree.InBounds(index, limit, where):
-                inside = apply("and", apply("ge", index, 0), apply("lt", index, limit))
-                return tree.Require(
-                    inside, f"{where}: index {{}} is out of bounds for size {{}}", (index, limit)
-                )
-            case tree.If(condition, then, otherwise):
-                return tree.If(condition, _with_checks(then), _with_checks(otherwise))
-            case tree.While(head, _, body):
-                return replace(statement, head=_with_checks(head), body=_with_checks(body))
-            case tree.For() | tree.Lanes():
-                return replace(statement, body=_with_checks(statement.body))
-        return statement
-
-    return [*map(checked, block)]
+def _with_check(_: tree.Statement, statement: tree.Statement) -> Block:
+    if not isinstance(statement, tree.InBounds):
+        return [statement]
+    index, limit = statement.index, statement.limit
+    inside = apply("and", apply("ge", index, 0), apply("lt", index, limit))
+    message = f"{statement.where}: index {{}} is out of bounds for size {{}}"
+    return [tree.Require(inside, message, (index, limit))]

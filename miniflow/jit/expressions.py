@@ -15,6 +15,7 @@ from miniflow.jit import arithmetic, tree
 from miniflow.jit.arithmetic import compute
 from miniflow.jit.builder import Builder, Region
 from miniflow.jit.function import Function
+from miniflow.jit.language import only_in_a_body
 from miniflow.jit.scratch import Bound, bound_of
 from miniflow.jit.tree import BOOL, INT, ZERO, Buffer, Expr, apply, cast, is_float
 from miniflow.jit.views import Element, UnwantedError, Window
@@ -50,7 +51,7 @@ class Primitive:
     effects: bool = False
 
     def __call__(self, *args: Any) -> Any:
-        raise CompileError("this works only inside a jit body")
+        only_in_a_body()
 
 
 @dataclass

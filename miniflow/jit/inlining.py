@@ -6,7 +6,7 @@ from dataclasses import replace
 from miniflow.jit import language, tree
 from miniflow.jit.body import Body
 from miniflow.jit.builder import Builder, Region
-from miniflow.jit.tree import Buffer, Expr, apply, cast
+from miniflow.jit.tree import Buffer, Expr, apply
 from miniflow.jit.views import Window
 
 Argument = Region | Expr | None  # None for a constant
@@ -56,17 +56,7 @@ class _Copier:
         self.regions: dict[Buffer, Region] = {}
 
     def value(self, expr: Expr) -> Expr:
-        """Built again, so that constants fold and consecutive indices are recognised."""
-        if expr.op == "var":
-            return self.values[expr]
-        if expr.op == "const":
-            return expr
-        args = [*map(self.value, expr.args)]
-        if expr.op == "ramp":
-            return tree.ramp(args[0]) if self.b.in_lanes else args[0]
-        if expr.op == "cast":
-            return cast(args[0], expr.dtype)
-        return tree.select(*args) if expr.op == "select" else apply(expr.op, *args)
+        return tree.rebuilt(expr, self.values.__getitem__, self.b.in_lanes)
 
     def tile(self, tile: tree.Tile) -> tree.Tile:
         region = self.regions[tile.buffer]

@@ -8,7 +8,7 @@ from miniflow.core.errors import CompileError
 LOOKAHEAD = 12  # rows: how far ahead a prefetch hides the wait for memory
 
 
-def _only_in_a_body() -> NoReturn:
+def only_in_a_body() -> NoReturn:
     raise CompileError("this works only inside a jit body")
 
 
@@ -33,20 +33,20 @@ class View:
 
     def __len__(self) -> int:
         """The width when the view is one row, else the number of rows."""
-        _only_in_a_body()
+        only_in_a_body()
 
     def __iter__(self) -> Iterator[Any]:
         """The numbers of one row, or of a tensor with one axis; else the rows."""
-        _only_in_a_body()
+        only_in_a_body()
 
     def __getitem__(self, index: int | slice | tuple[int | slice, ...]) -> Any:
-        _only_in_a_body()
+        only_in_a_body()
 
     def __setitem__(self, index: int | tuple[int, ...], value: Any) -> None:
-        _only_in_a_body()
+        only_in_a_body()
 
     def row(self, index: int) -> Any:
-        _only_in_a_body()
+        only_in_a_body()
 
 
 class In(View):
@@ -125,7 +125,7 @@ def lanes(start_or_stop: int, stop: int = 0, /) -> Iterable[int]:
     A variable from outside the loop may change only by `total += ...`, `best = max(best, ...)` or
     `min`, and can be read again after the loop. Iterations that might touch the same element run in order.
     """
-    _only_in_a_body()
+    only_in_a_body()
 
 
 def prange(stop: int, /) -> Iterable[int]:
@@ -133,7 +133,7 @@ def prange(stop: int, /) -> Iterable[int]:
 
     The warps of a GPU's team then share out the iterations. Nothing tests the promise, so it is not in `jit`.
     """
-    _only_in_a_body()
+    only_in_a_body()
 
 
 def local(size: int, width: int = 0, /, dtype: type | str = float) -> Any:
@@ -141,49 +141,49 @@ def local(size: int, width: int = 0, /, dtype: type | str = float) -> Any:
 
     Sizes are made of constants, the sizes of views, `length()` and integer parameters.
     """
-    _only_in_a_body()
+    only_in_a_body()
 
 
 def dot(a: Any, b: Any, out: Any, add: bool = False) -> None:
     """The matrix product `out = a @ b`, or with `add` or onto a sum `out += a @ b`. Transpose with `.T`."""
-    _only_in_a_body()
+    only_in_a_body()
 
 
 def row() -> int:
     """The index of this row in the whole tensor; in a body that sees several rows, of the first."""
-    _only_in_a_body()
+    only_in_a_body()
 
 
 def element() -> int:
     """In a `per_element` body: the index of this element in the flattened result."""
-    _only_in_a_body()
+    only_in_a_body()
 
 
 def sequence() -> int:
     """The index of the current sequence."""
-    _only_in_a_body()
+    only_in_a_body()
 
 
 def position() -> int:
     """The index of this row within its sequence."""
-    _only_in_a_body()
+    only_in_a_body()
 
 
 def length() -> int:
     """The number of rows in the current sequence."""
-    _only_in_a_body()
+    only_in_a_body()
 
 
 def prefetch(view: View, index: int) -> None:
     """Hint that row `index` of a view will be needed soon. Any index is safe."""
-    _only_in_a_body()
+    only_in_a_body()
 
 
 def finfo() -> Any:
     """NumPy's `finfo` for the kernel's float type, as constants."""
-    _only_in_a_body()
+    only_in_a_body()
 
 
 def require(condition: bool, message: str, *values: int) -> None:
     """Fail the run, before any state changes, unless `condition` holds. Up to two `{}` take integers."""
-    _only_in_a_body()
+    only_in_a_body()

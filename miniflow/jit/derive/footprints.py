@@ -4,69 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise, product
+from itertools import pairwise
 
 from miniflow.jit.derive.form import Form
 from miniflow.jit.derive.ssa import Access, Loop
-from miniflow.jit.tree import INT, ZERO, Expr, cast
+from miniflow.jit.polynomial import Polynomial
 
-Term = tuple[Expr, ...]
-
-
-@dataclass(frozen=True)
-class Polynomial:
-    terms: frozenset[tuple[Term, int]]  # each product of unknowns, with its factor
-
-    @staticmethod
-    def summing(terms: Iterable[tuple[Iterable[Expr], int]]) -> Polynomial:
-        total = Counter[Term]()
-        for unknowns, factor in terms:
-            total[tuple(sorted(unknowns, key=id))] += factor
-        return Polynomial(frozenset(item for item in total.items() if item[1]))
-
-    @staticmethod
-    def of(expr: Expr | int, definitions: Mapping[Expr, Expr] = {}) -> Polynomial:
-        expr = definitions.get(expr, expr) if isinstance(expr, Expr) else cast(expr, INT)
-        if expr.op == "ramp":
-            return Polynomial.of(expr.args[0], definitions)
-        if expr.op in ("add", "sub", "mul"):
-            return getattr(operator, expr.op)(*(Polynomial.of(arg, definitions) for arg in expr.args))
-        return Polynomial.summing([((), expr.value) if expr.op == "const" else ((expr,), 1)])
-
-    def __add__(self, other: Polynomial) -> Polynomial:
-        return Polynomial.summing([*self.terms, *other.terms])
-
-    def __sub__(self, other: Polynomial) -> Polynomial:
-        return self + other * Polynomial.of(-1)
-
-    def __mul__(self, other: Polynomial) -> Polynomial:
-        return Polynomial.summing((s + t, a * b) for (s, a), (t, b) in product(self.terms, other.terms))
-
-    @property
-    def unknowns(self) -> list[Expr]:
-        return [unknown for term, _ in self.terms for unknown in term]
-
-    @property
-    def typical(self) -> int:
-        """Its value if all unknowns are large. This only suggests an order, which is then proved."""
-        return sum(factor * 2 ** (32 * len(term)) for term, factor in self.terms)
-
-    def is_multiple_of(self, other: Polynomial) -> bool:
-        """Whether it is the other times a constant, and not 0."""
-        times = self.typical // (other.typical or 1)
-        return times != 0 and self == other * Polynomial.of(times)
-
-    def slope(self, var: Expr) -> Polynomial:
-        """The terms with this variable, divided by it."""
-        found = ((term, factor, term.index(var)) for term, factor in self.terms if var in term)
-        return Polynomial.summing((term[:at] + term[at + 1 :], factor) for term, factor, at in found)
-
-
-NONE, UNIT = Polynomial.of(ZERO), Polynomial.of(1)
+NONE, UNIT = Polynomial.of(0), Polynomial.of(1)
 Axis = tuple[Polynomial, Polynomial]  # a stride and a count
 
 

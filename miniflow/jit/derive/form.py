@@ -20,7 +20,6 @@ from miniflow.jit.derive.ssa import (
     Read,
     Steps,
     Write,
-    copied,
     flows,
     loops_in,
     refusal,
@@ -34,7 +33,7 @@ class Form:
     def __init__(self, body: Body, b: Builder, equal: Iterable[tuple[Expr, Expr]]) -> None:
         self.body, self.b = body, b
         # `_follow_winner` adds statements: to the loops of this copy, and before them, by the loop's id.
-        self.block = copied(body.block, lambda _, copy: [copy])
+        self.block = tree.copied(body.block, lambda _, copy: [copy])
         self.before: dict[int, tree.Block] = defaultdict(list)
         self.definitions: dict[Expr, Expr] = {}
         self.homes: dict[Expr, Path] = {}  # where each variable gets its value

@@ -8,10 +8,10 @@ from typing import Literal
 from miniflow.jit import language
 from miniflow.jit.body import Body
 from miniflow.jit.builder import Builder, Region
-from miniflow.jit.derive.ssa import NotDerivedError, rebuilt
+from miniflow.jit.derive.ssa import NotDerivedError
 from miniflow.jit.scratch import Bound
 from miniflow.jit.tensor import MAX_LOCAL
-from miniflow.jit.tree import INT, ZERO, Block, Buffer, Expr, apply, cast
+from miniflow.jit.tree import INT, ZERO, Block, Buffer, Expr, apply, cast, rebuilt
 from miniflow.jit.views import Window
 
 Kind = Literal["before", "after", "incoming", "gradient", "saved"]

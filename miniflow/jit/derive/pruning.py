@@ -5,7 +5,6 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 from miniflow.jit import tree
-from miniflow.jit.derive.ssa import copied
 from miniflow.jit.tree import Block, Buffer, Expr
 
 
@@ -33,4 +32,4 @@ def pruned(block: Block, outputs: Iterable[Buffer], results: Iterable[Expr]) -> 
         for buffer, writes in () if inner else tree.accesses([statement]):
             needs.append((buffer, key) if writes else (key, buffer))
     live = closure([*outputs, *tree.parts_of(*results)], needs)
-    return copied(block, lambda statement, copy: [copy] if id(statement) in live else [])
+    return tree.copied(block, lambda statement, copy: [copy] if id(statement) in live else [])

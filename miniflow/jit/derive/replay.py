@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from miniflow.jit import tree
 from miniflow.jit.builder import Region
 from miniflow.jit.derive import rules
-from miniflow.jit.derive.ssa import Branch, Carry, Loop, Read, Steps, Write, loops_in, rebuilt
+from miniflow.jit.derive.ssa import Branch, Carry, Loop, Read, Steps, Write, loops_in
 from miniflow.jit.derive.tapes import Place, Tapes
-from miniflow.jit.tree import ZERO, Buffer, Expr, cast
+from miniflow.jit.tree import ZERO, Buffer, Expr, cast, rebuilt
 
 
 def whole(buffer: Buffer) -> Region:

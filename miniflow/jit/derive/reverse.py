@@ -11,9 +11,9 @@ from miniflow.jit.builder import Builder
 from miniflow.jit.derive import rules
 from miniflow.jit.derive.replay import Replay, whole
 from miniflow.jit.derive.shadows import Shadows
-from miniflow.jit.derive.ssa import Branch, Carry, Loop, Product, Read, Steps, Write, flows, rebuilt, refusal
+from miniflow.jit.derive.ssa import Branch, Carry, Loop, Product, Read, Steps, Write, flows, refusal
 from miniflow.jit.derive.tapes import Place, refuse_while
-from miniflow.jit.tree import BOOL, Buffer, Expr, apply, cast, select
+from miniflow.jit.tree import BOOL, Buffer, Expr, apply, cast, rebuilt, select
 
 Adjoints = dict[Expr, Expr]  # for a variable of the form: its gradient so far
 Terms = Iterable[tuple[Expr, Expr | None]]

@@ -9,9 +9,10 @@ from collections.abc import Collection, Sequence
 
 from miniflow.jit import language, tree
 from miniflow.jit.collisions import may_collide
-from miniflow.jit.derive.footprints import NONE, Polynomial, footprint, tiled
+from miniflow.jit.derive.footprints import NONE, footprint, tiled
 from miniflow.jit.derive.ssa import Carry, Loop, Read, Write, walk
 from miniflow.jit.derive.tapes import Tapes
+from miniflow.jit.polynomial import Polynomial
 from miniflow.jit.tree import Buffer, Expr
 from miniflow.jit.views import Element, Window
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from miniflow.core.errors import CompileError
 from miniflow.jit import tree
-from miniflow.jit.tree import Buffer, Expr, apply, cast, is_float, select
+from miniflow.jit.tree import Buffer, Expr, is_float
 
 
 class NotDerivedError(CompileError):
@@ -142,32 +142,3 @@ def flows(steps: Steps) -> Iterator[tuple[Expr | Buffer, Expr | Buffer]]:
 
 def _can_vary(item: Expr | Buffer) -> bool:
     return is_float(item.dtype) and (isinstance(item, Buffer) or item.op == "var")
-
-
-def rebuilt(expr: Expr, leaf: Callable[[Expr], Expr], in_lanes: bool = True) -> Expr:
-    """An expression with other values for its variables. Outside `lanes`, a ramp is its first index."""
-    if not expr.args:
-        return leaf(expr) if expr.op == "var" else expr
-    args = [rebuilt(arg, leaf, in_lanes) for arg in expr.args]
-    match expr.op:
-        case "ramp" if args[0].varying:
-            return args[0] + tree.ramp(tree.ZERO)
-        case "ramp":
-            return tree.ramp(args[0]) if in_lanes else args[0]
-        case "cast":
-            return cast(args[0], expr.dtype)
-        case "select":
-            return select(*args)
-        case "logistic":
-            return apply("div", 1, apply("exp", args[0]) + 1)
-    return apply(expr.op, *args)
-
-
-def copied(block: tree.Block, expand: Callable[[Any, Any], Iterable[tree.Statement]]) -> tree.Block:
-    """A block in new lists. `expand(statement, copy)` gives what takes each statement's place."""
-
-    def copy(statement: Any) -> Any:
-        blocks = {name: held for name, held in vars(statement).items() if isinstance(held, list)}
-        return replace(statement, **{name: copied(inner, expand) for name, inner in blocks.items()})
-
-    return [new for statement in block for new in expand(statement, copy(statement))]

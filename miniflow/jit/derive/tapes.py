@@ -13,10 +13,11 @@ from dataclasses import dataclass
 
 from miniflow.jit import language, tree
 from miniflow.jit.builder import Region
-from miniflow.jit.derive.footprints import Polynomial, written_once
+from miniflow.jit.derive.footprints import written_once
 from miniflow.jit.derive.form import Form
 from miniflow.jit.derive.interface import Interface, Source
-from miniflow.jit.derive.ssa import Carry, Loop, NotDerivedError, Read, Write, copied, loops_in, refusal, walk
+from miniflow.jit.derive.ssa import Carry, Loop, NotDerivedError, Read, Write, loops_in, refusal, walk
+from miniflow.jit.polynomial import Polynomial
 from miniflow.jit.scratch import Bound, bound_of
 from miniflow.jit.tensor import MAX_LOCAL
 from miniflow.jit.tree import INT, ZERO, Block, Buffer, Expr, apply, cast, is_float
@@ -60,7 +61,8 @@ class Tapes:
         low, high = (loop.start, loop.stop) if loop.step > 0 else (loop.stop + 1, loop.start + 1)
         terms = (Polynomial.of(high, definitions) - Polynomial.of(low, definitions)).terms
         sides = [ZERO, ZERO]
-        for unknowns, factor in sorted(terms, key=repr):
+        # The order must be the same in every process, since it shapes the code and so its name in the cache.
+        for unknowns, factor in sorted(((sorted(term, key=repr), factor) for term, factor in terms), key=repr):
             sides[factor < 0] += _product([cast(abs(factor), INT), *unknowns])
         sizes[loop.var] = Bound(
             bound_of(high, sizes, definitions).most, bound_of(low, sizes, definitions).natural
@@ -183,7 +185,7 @@ class Tapes:
             key = id(statement)
             return [*added(self._before[key]), *self.form.before[key], copy, *added(self._after[key])]
 
-        return copied(self.form.block, expand)
+        return tree.copied(self.form.block, expand)
 
 
 def refuse_while(loop: Loop) -> NotDerivedError:

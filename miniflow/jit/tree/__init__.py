@@ -20,6 +20,7 @@ from miniflow.jit.tree.expressions import (
     is_float,
     parts_of,
     ramp,
+    rebuilt,
     select,
 )
 from miniflow.jit.tree.statements import (
@@ -46,6 +47,7 @@ from miniflow.jit.tree.statements import (
     While,
     accesses,
     blocks_in,
+    copied,
     escaping,
     expressions_in,
     walk,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -29,7 +29,8 @@ class Expr:
     - add, sub, mul, neg, abs, the comparisons, and min and max, which keep NaN;
     - div and rem, which on integers truncate and take a zero divisor for one;
     - and, or, xor, not, shl, shr; integers wrap around;
-    - a function of C's math library, by name.
+    - a function of C's math library, by name;
+    - logistic, which is 1 / (1 + exp(x)), only while a gradient is derived.
     """
 
     op: str
@@ -150,6 +151,28 @@ def parts_of(*exprs: Expr) -> Iterator[Expr]:
     while pending:
         yield (expr := pending.pop())
         pending += expr.args
+
+
+def rebuilt(expr: Expr, leaf: Callable[[Expr], Expr], in_lanes: bool = True) -> Expr:
+    """An expression with `leaf(var)` for each variable, simplified anew.
+
+    Outside a `lanes` loop, a ramp becomes its first index.
+    """
+    if not expr.args:
+        return leaf(expr) if expr.op == "var" else expr
+    args = [rebuilt(arg, leaf, in_lanes) for arg in expr.args]
+    match expr.op:
+        case "ramp" if args[0].varying:
+            return args[0] + ramp(ZERO)
+        case "ramp":
+            return ramp(args[0]) if in_lanes else args[0]
+        case "cast":
+            return cast(args[0], expr.dtype)
+        case "select":
+            return select(*args)
+        case "logistic":
+            return apply("div", 1, apply("exp", args[0]) + 1)
+    return apply(expr.op, *args)
 
 
 ZERO = cast(0, INT)

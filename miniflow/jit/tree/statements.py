@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 from miniflow.jit.tree.expressions import INT, ZERO, Expr, parts_of
 
@@ -188,6 +188,16 @@ def walk(block: Block) -> Iterator[Statement]:
         yield (statement := pending.pop())
         for inner in blocks_in(statement)[::-1]:
             pending += inner[::-1]
+
+
+def copied(block: Block, expand: Callable[[Any, Any], Iterable[Statement]]) -> Block:
+    """A deep copy of a block, with `expand(statement, its copy)` in the place of each statement."""
+
+    def copy(statement: Any) -> Any:
+        blocks = {name: held for name, held in vars(statement).items() if isinstance(held, list)}
+        return replace(statement, **{name: copied(inner, expand) for name, inner in blocks.items()})
+
+    return [new for statement in block for new in expand(statement, copy(statement))]
 
 
 def expressions_in(statement: Statement) -> tuple[Expr, ...]:
