@@ -316,6 +316,17 @@ def scatter_by_ids_that_change(ctx, x, ids, table, out):
     copy(0, out=own)
 
 
+@case(rows(3), rows(3))
+@jit.per_sequence
+def state_in_the_output(x: In, gate: In, out: Out):
+    for j in lanes(x.width):
+        state, total = x[0, j] if len(x) else 0.0, 0.0
+        for t in reversed(range(len(x))):
+            column = x.width - 1 - j
+            total = 0.5 * total + state * x[t, j]
+            out[t, column] = state = tanh(gate[t, j] * state + total)
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_against_finite_differences(name, device):
     kernel, infer, values = CASES[name]

@@ -10,7 +10,7 @@ from miniflow.jit.builder import Region
 from miniflow.jit.derive import rules
 from miniflow.jit.derive.ssa import Branch, Carry, Loop, Read, Steps, Write, loops_in
 from miniflow.jit.derive.tapes import Place, Tapes
-from miniflow.jit.tree import ZERO, Buffer, Expr, cast, rebuilt
+from miniflow.jit.tree import ZERO, Buffer, Expr, apply, cast, rebuilt, select
 
 
 def whole(buffer: Buffer) -> Region:
@@ -27,6 +27,15 @@ class Replay:
     def value(self, expr: Expr) -> Expr:
         return rebuilt(expr, lambda var: self.values.get(var, var), self.b.in_lanes)
 
+    def recomputed(self, expr: Expr, loop: Loop) -> Expr:
+        """Like `value`, where a loop's body has not been replayed: what it defines is computed again."""
+
+        def leaf(var: Expr) -> Expr:
+            inside = var in self.form.definitions and self.form.is_inside(var, loop)
+            return self.recomputed(self.form.definitions[var], loop) if inside else self.values.get(var, var)
+
+        return rebuilt(expr, leaf, self.b.in_lanes)
+
     def load(self, place: Place) -> Expr:
         return self.b.load(whole(place.buffer), self.value(place.index))
 
@@ -34,7 +43,7 @@ class Replay:
         self.b.store(whole(place.buffer), self.value(place.index), value)
 
     def replay(self, steps: Steps, with_history: bool = False) -> None:
-        """`with_history`, the loops among these steps keep their carries, so that they can be reversed."""
+        """With `with_history`, the loops among these steps tape their carries, so that they can be reversed."""
         outputs = {step.value: step for step in steps if isinstance(step, Write)}
         for step in steps:
             match step:
@@ -51,17 +60,20 @@ class Replay:
                         place = self.tapes.of_result(step, carry)
                         self.values[carry.result] = self.load(place) if place else results[carry]
 
+    def _is_kept(self, write: Write) -> bool:
+        """Whether the float that it writes is still in an output when the forward body ends."""
+        is_output = self.tapes.interface.window(write.buffer) is not None
+        return is_output and write.buffer in self.tapes.once and tree.is_float(write.buffer.dtype)
+
     def _stored(self, var: Expr, write: Write | None) -> Expr | None:
         """A value from the forward body's output, if it is still there."""
-        interface = self.tapes.interface
-        if not (write and write.buffer in self.tapes.once and interface.window(write.buffer)):
+        if not (write and self._is_kept(write)):
             return self.results.get(var)
-        order = list(self.form.homes)  # the index must not use what is defined after the value
-        if not tree.is_float(var.dtype) or any(
-            v in order[order.index(var) :] for v in tree.parts_of(write.index)
-        ):
+        order = list(self.form.homes)
+        defined_later = set(order[order.index(var) :])
+        if not defined_later.isdisjoint(tree.parts_of(write.index)):
             return None
-        return self.load(Place(interface.add("after", write.buffer), write.index))
+        return self.load(Place(self.tapes.interface.add("after", write.buffer), write.index))
 
     def _branch(self, branch: Branch) -> None:
         b = self.b
@@ -122,6 +134,27 @@ class Replay:
         has_memory = not self.form.body.in_lanes
         if not has_memory:  # so a per-element body runs the earlier iterations again
             self.values |= {carry.current: value for carry, value in self.run(loop, iteration).items()}
-        self.values[loop.var] = iteration
         for carry in loop.carries if has_memory and not loop.lanes else ():
-            self.values[carry.current] = self.load(self.history[carry])
+            if write := self._output_of(loop, carry):
+                self.values[carry.current] = self._written_before(loop, iteration, carry, write)
+            else:
+                self.values[loop.var] = iteration
+                self.values[carry.current] = self.load(self.history[carry])
+        self.values[loop.var] = iteration
+
+    def _output_of(self, loop: Loop, carry: Carry) -> Write | None:
+        """A write by which every iteration leaves the carry's next value in an output, as a scan does."""
+        for write in loop.body:
+            if isinstance(write, Write) and write.value is carry.next and self._is_kept(write):
+                sources = self.form.sources(write.index) - {loop.var}
+                if not any(self.form.is_inside(var, loop) for var in sources):
+                    return write
+        return None
+
+    def _written_before(self, loop: Loop, iteration: Expr, carry: Carry, write: Write) -> Expr:
+        """What the iteration before this one wrote; for the first, the carry's initial value."""
+        is_first = self.b.let(apply("eq", iteration, self.value(loop.start)))
+        self.values[loop.var] = self.b.let(select(is_first, iteration, iteration - loop.step))
+        output = whole(self.tapes.interface.add("after", write.buffer))
+        written = self.b.load(output, self.recomputed(write.index, loop))
+        return self.b.let(select(is_first, self.value(carry.initial), written))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 
 from miniflow.jit import tree
 from miniflow.jit.builder import Builder
@@ -13,7 +14,7 @@ from miniflow.jit.derive.replay import Replay, whole
 from miniflow.jit.derive.shadows import Shadows
 from miniflow.jit.derive.ssa import Branch, Carry, Loop, Product, Read, Steps, Write, flows, refusal
 from miniflow.jit.derive.tapes import Place, refuse_while
-from miniflow.jit.tree import BOOL, Buffer, Expr, apply, cast, rebuilt, select
+from miniflow.jit.tree import BOOL, Buffer, Expr, apply, cast, select
 
 Adjoints = dict[Expr, Expr]  # for a variable of the form: its gradient so far
 Terms = Iterable[tuple[Expr, Expr | None]]
@@ -252,15 +253,7 @@ class Reverse(Replay):
 
     def _catch_up(self, read: Read, loop: Loop, total: Expr | None) -> None:
         """Add a deferred read's gradients to the shadow, with the `lanes` loop now innermost."""
-        b = self.b
-
-        def value(expr: Expr) -> Expr:
-            def leaf(var: Expr) -> Expr:
-                inside = var in self.form.definitions and self.form.is_inside(var, loop)
-                return value(self.form.definitions[var]) if inside else self.values.get(var, var)
-
-            return rebuilt(expr, leaf, b.in_lanes)
-
+        b, value = self.b, partial(self.recomputed, loop=loop)
         with ExitStack() as nest:
             if place := self.waiting.get(read):
                 for inner in read.loops[read.loops.index(loop) + 1 :]:
