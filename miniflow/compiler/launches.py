@@ -35,6 +35,7 @@ _ONLY_IN = {
     Siblings: ("row",),
     Scatter: ("row",),
 }
+_OPTIONS = ("over", "ids", "when", "unless", "cost")
 PLAIN_TERMS = 256  # of a sum within a row; a longer one is taken in float64
 
 
@@ -83,25 +84,15 @@ class Recorder:
         check(_check_key_range, keys.rows, height)
         return sort_by_radix(keys, height) if self.device.xp is np else sort_by_merging(keys)
 
-    def launch(
-        self,
-        function: Function,
-        *args: Any,
-        out: Any = None,
-        over: Dim | None = None,
-        ids: Tensor | SortedIds | None = None,
-        when: Dim | None = None,
-        unless: Dim | None = None,
-        cost: Dim | int | None = None,
-        **kwargs: Any,
-    ) -> None:
-        """Declare a launch over the rows of its first ragged tensor, or of its first, or `over` these.
-
-        With `when` or `unless`, it runs only if that size is, or is not, above zero.
-        """
+    def launch(self, function: Function, /, *args: Any, **kwargs: Any) -> None:
+        """Declare a call of a body. A keyword is an option of the launch, unless the body itself needs it."""
         parameters = function.signature.parameters
-        if function.kind != "element" and out is not None:
-            kwargs["out"] = out
+        unfilled = set([*parameters][len(args) :])
+        options = {name: kwargs.pop(name) for name in _OPTIONS if name in kwargs and name not in unfilled}
+        if function.kind == "element":
+            if "out" not in kwargs:
+                raise CompileError(f"{function.name} is a per_element body, so launch it with out=")
+            options["out"] = kwargs.pop("out")
         if kwargs or len(args) != len(parameters):
             try:
                 bound = function.signature.bind(*args, **kwargs)
@@ -109,6 +100,24 @@ class Recorder:
                 raise CompileError(f"cannot launch {function.name}: {error}") from None
             bound.apply_defaults()
             args = tuple(bound.arguments.values())
+        self._launch(function, args, **options)
+
+    def _launch(
+        self,
+        function: Function,
+        args: Sequence[Any],
+        out: Any = None,
+        over: Dim | None = None,
+        ids: Tensor | SortedIds | None = None,
+        when: Dim | None = None,
+        unless: Dim | None = None,
+        cost: Dim | int | None = None,
+    ) -> None:
+        """The launch runs `over` these rows, or else over those of its first ragged tensor, or of its first.
+
+        With `when` or `unless`, it runs only if that size is, or is not, above zero.
+        """
+        parameters = function.signature.parameters
         outputs = list(out) if isinstance(out, tuple | list) else [out]
         dtypes = [value.dtype for value in (*args, *outputs) if isinstance(value, Tensor)]
         real = next((dtype for dtype in dtypes if dtype in FLOATS), "float64")
@@ -294,10 +303,11 @@ def _identity(value: Any) -> object:
     """Equal for arguments that translate alike. Python's own equality takes 1 for True, and 0.0 for -0.0."""
     if isinstance(value, ViewType | NumberType):
         return value
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return type(value), *map(_identity, value)
-    if isinstance(value, SimpleNamespace) or (dataclasses.is_dataclass(value) and hasattr(value, "__dict__")):
-        return type(value), _identity(tuple(vars(value).items())) if not isinstance(value, type) else id(
-            value
-        )
+    if isinstance(value, dict):
+        return type(value), *map(_identity, value.items())
+    is_record = isinstance(value, SimpleNamespace) or dataclasses.is_dataclass(value)
+    if is_record and hasattr(value, "__dict__") and not isinstance(value, type):
+        return type(value), _identity(vars(value))
     return repr(value) if isinstance(value, str | int | float) else id(value)

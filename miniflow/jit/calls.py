@@ -81,7 +81,7 @@ class CallTranslator(ExpressionTranslator):
             wanted = args[0] is not None and not self.b.in_lanes
             return self.b.prefetch(args[0].row(self.b.typed(args[1])).region) if wanted else None
         if function is language.require:
-            return self.b.require(self.truth(args[0]), *args[1:])
+            return self.require(*args)
         if function in (min, max):
             numbers = [*map(self.number, args[0] if len(args) == 1 else args)]
             if any(isinstance(number, Expr) for number in numbers):
@@ -92,6 +92,8 @@ class CallTranslator(ExpressionTranslator):
             raise CompileError(
                 f"`{name}` cannot be called here; mark a function of your own with @jit.helper"
             )
+        if function is int and isinstance(args[0], float) and math.isfinite(args[0]):
+            return cast(args[0], INT)
         if not any(isinstance(arg, Expr | Window) for arg in args):
             return function(*args)
         (value,) = map(self.number, args)
@@ -100,6 +102,15 @@ class CallTranslator(ExpressionTranslator):
         if function in (float, abs):
             return compute(self.b, "cast" if function is float else "abs", value)
         return cast(value, BOOL) if function is bool else apply("ne", value, value)
+
+    def require(self, condition: Any, message: Any, *values: Any) -> None:
+        try:
+            str.format(message, *[0] * len(values[:2]))  # now, and not when the run has already failed
+        except (TypeError, ValueError, LookupError):
+            raise CompileError(
+                "the message of `require` must be a string with at most two `{}`, and an integer for each"
+            ) from None
+        self.b.require(self.truth(condition), message, *map(self.number, values))
 
     def local(self, size: Any, width: Any = None, /, dtype: Any = None) -> Window:
         shape = [self.b.typed(self.number(n)) for n in ([size] if width is None else [size, width])]

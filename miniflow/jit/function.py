@@ -7,7 +7,6 @@ import builtins
 import functools
 import inspect
 import linecache
-import textwrap
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
@@ -46,12 +45,16 @@ class Function:
 
     @functools.cached_property
     def definition(self) -> ast.FunctionDef:
-        source = textwrap.dedent("".join(inspect.getblock(self._lines[self.first_line - 1 :])))
+        source = "".join(inspect.getblock(self._lines[self.first_line - 1 :]))
         if not source or self.name == "<lambda>":
             raise CompileError(
                 f"jit needs the source of {self.name}: define it with `def` in a file or notebook"
             )
-        return cast(ast.FunctionDef, ast.increment_lineno(ast.parse(source), self.first_line - 1).body[0])
+        # An indented function is parsed under an `if`. Dedenting it fails if a comment is indented less.
+        indented = source[0].isspace()
+        first = ast.parse(f"if True:\n{source}" if indented else source).body[0]
+        definition = first.body[0] if isinstance(first, ast.If) else first
+        return cast(ast.FunctionDef, ast.increment_lineno(definition, self.first_line - 1 - indented))
 
     @functools.cached_property
     def mentions(self) -> dict[ast.stmt, list[ast.Name]]:

@@ -328,3 +328,57 @@ def test_a_power_of_integers_is_exact_or_refused(device):
     assert each(power_of_three, np.arange(34), device=device).tolist() == [3**k for k in range(34)]
     with pytest.raises(mf.MiniflowError, match=r"test_edge_cases.py:\d+.*too large to be exact"):
         each(power_of_three, np.array([39]), device=device)
+
+
+def test_a_parameter_may_share_its_name_with_an_option_of_the_launch():
+    def priced(x, cost=1.0, when=0.0):
+        return x * cost + when
+
+    def declare(x, out):
+        jit.per_element(priced)(x, cost=3.0, when=1.0, out=out)
+
+    assert run(declare, np.float32([1, 2])).tolist() == [4, 7]
+
+
+def test_a_per_element_launch_without_an_output_is_refused():
+    with pytest.raises(mf.MiniflowError, match="launch it with out="):
+        run(lambda x, out: jit.per_element(extremes)(x), np.float32([1, 2]))
+
+
+def test_a_list_that_changes_between_launches_is_read_anew():
+    @jit.per_element
+    def scaled(x, factors):
+        return x * factors[0]
+
+    def declare(x, out):
+        scaled(x, factors := [2.0], out=(doubled := Tensor.new(x.dims, x.dtype)))
+        factors[0] = 5.0
+        scaled(doubled, factors, out=out)
+
+    assert run(declare, np.float32([1, 2])).tolist() == [10, 20]
+
+
+def test_a_nested_body_may_hold_lines_that_are_indented_less():
+    def doubled(x):
+        """Its docstring goes on
+at the margin."""  # fmt: skip
+        return 2 * x
+
+    assert each(doubled, np.float32([1, 2])).tolist() == [2, 4]
+
+
+def test_int_of_a_constant_saturates_too():
+    def saturated(x):
+        return int(1e30) == int(x)
+
+    assert each(saturated, np.float32([1e30, 1])).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("message", ["{} {} {}", "{name}", None])
+def test_a_message_that_require_could_not_format_is_refused(message):
+    def checked(x):
+        jit.require(x > 0, message, 1, 2, 3)
+        return x
+
+    with pytest.raises(mf.MiniflowError, match=r"test_edge_cases.py:\d+, in checked: the message"):
+        each(checked, np.float32([-1]))

@@ -86,6 +86,8 @@ def cast(value: Value, dtype: str) -> Expr:
 
 
 def _converted(number: float, dtype: str) -> float:
+    if dtype == INT and isinstance(number, float):  # it saturates, as at run time
+        return min(max(int(number), -(2**63)), 2**63 - 1)
     if dtype == INT:
         return (int(number) + 2**63) % 2**64 - 2**63
     if dtype == "float32":
