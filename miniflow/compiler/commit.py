@@ -14,7 +14,7 @@ def update_in_place(graph: Graph) -> Graph:
     """Let an update's launches write the state itself instead of a copy, where nothing can tell."""
     nodes = list(graph.nodes)
     users, writers = defaultdict[Storage, list[int]](list), defaultdict[Storage, list[int]](list)
-    updates: dict[Operation | None, dict[Storage, Storage]] = defaultdict(dict)  # each copy's state
+    updates: dict[Operation | None, dict[Storage, Storage]] = defaultdict(dict)  # the state behind each copy
     for index, node in enumerate(nodes):
         for storage in {*node.reads, *node.writes}:
             users[storage].append(index)
@@ -24,6 +24,8 @@ def update_in_place(graph: Graph) -> Graph:
             updates[node.operation][node.source.storage] = node.target.storage
     in_place: dict[Operation | None, set[Storage]] = {}
     for operation, states in reversed(updates.items()):
+        # The nodes that write the copies would move to the commit. That matters to whatever uses their
+        # outputs later, or overwrites their inputs.
         places = sorted({index for storage in states for index in users[storage]})
         moved = [index for index in places if not states.keys().isdisjoint(nodes[index].writes)]
         outputs = {s for index in moved for s in nodes[index].writes if s.kind != "state"}
@@ -46,12 +48,12 @@ def _can_move(
     in_place: dict[Operation | None, set[Storage]],
 ) -> bool:
     """Whether the nodes that write these copies can wait for the commit, and write the state there."""
-    late_reads, late_writes = set[Storage](), set[Storage]()
+    late_reads, late_writes = set[Storage](), set[Storage]()  # of the nodes that would move
     changed: set[Storage] = set()  # the state that would no longer hold its old value
     for node in nodes:
         writes = {states[storage] for storage in node.writes if storage in states}
         own = isinstance(node, Launch | Copy) and node.operation is operation
-        if not writes:
+        if not writes:  # it stays, so it must not need a moved node's output, or overwrite its input
             stale = late_writes.intersection(node.reads)
             next_update = in_place.get(getattr(node, "operation", None), ()) if commits(node) else ()
             if not (own and commits(node)) and any(states.get(s) not in next_update for s in stale):

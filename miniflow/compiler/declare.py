@@ -95,7 +95,7 @@ class _Declaration:
         self.demand(operation.inference)
         try:
             self.run(kernel, operation, wanted)
-        except UnwantedError:  # a body needs more of a gradient than a place to store it, so it gets them all
+        except UnwantedError:  # a body reads or measures a gradient that nobody wants, so give it all
             if not operation.forward:
                 raise
             inputs = operation.forward.inputs
@@ -210,7 +210,7 @@ class _Declaration:
 
 
 def _separated(inputs: Slots) -> Slots:
-    """With a copy of any input that shares memory with another, so that each gets a gradient of its own."""
+    """The inputs, with a copy of any that shares memory with another, so each gets a gradient of its own."""
     seen: set[Storage] = set()
 
     def own(tensor: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ def same_domain(group: Group, launch: Launch, sizes: Sizes) -> bool:
 
 
 def hoist_preparations(graph: Graph) -> Graph:
-    """Move forward what needs no row of the batch, such as packing a weight, so that it parts no group."""
+    """Move forward what needs no row of the batch, such as packing a weight, so that it splits no group."""
     nodes: list[Node] = []
     front, early, late = 0, set[Storage](), set[Storage]()  # what moved launches write; what others touch
     for node in graph.nodes:
@@ -53,11 +53,14 @@ def group_singly(graph: Graph) -> Graph:
 
 
 def fuse(graph: Graph) -> Graph:
-    """A launch joins the last connected group that it can. Those of the commit stay alone."""
+    """Each launch joins the last group that shares a tensor with it and admits it.
+
+    The launches of the commit stay alone.
+    """
     fused: list[Node] = []
     readers: dict[Storage, list[_Access]] = defaultdict(list)
     writers: dict[Storage, list[_Access]] = defaultdict(list)
-    floor, sizes = 0, graph.sizes
+    floor, sizes = 0, graph.sizes  # no launch may join a group before `floor`
     for node in graph.nodes:
         if not isinstance(node, Launch) or commits(node):
             fused.append(Group([node]) if isinstance(node, Launch) else node)
@@ -66,6 +69,7 @@ def fuse(graph: Graph) -> Graph:
                 for storage in storages:
                     accesses[storage].append(_Access(len(fused) - 1))
             continue
+        # A launch may join the group of a launch that it depends on item by item, or any later group.
         earliest, connected = floor, set[int]()
         for operand in node.operands:
             read, written = readers[operand.storage], writers[operand.storage]

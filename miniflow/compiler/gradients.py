@@ -36,7 +36,7 @@ class Forward:
     outputs: Slots
     nodes: list[Node]
     agreements: list[tuple[Dim, Dim]]
-    among: list[Node]  # the list that its nodes join
+    among: list[Node]  # the list that holds its nodes: the program's, or a loop's
 
 
 @per_element
@@ -45,18 +45,23 @@ def accumulate(total: float, term: float) -> float:
 
 
 class Backward:
-    """Declares its launches with the recorder. `rewritten` has what must replace the forward nodes."""
+    """Declares the backward launches of one op.
+
+    A forward launch may have to save values or copy its inputs for them. `rewritten` then has the nodes that
+    must replace it.
+    """
 
     def __init__(self, forward: Forward, recorder: Recorder, derive: Callable[[Request], Gradient]) -> None:
         self.forward, self.recorder, self.derive = forward, recorder, derive
-        self.gradients: dict[Storage, Tensor] = {}  # of what each holds at the node being differentiated
+        self.gradients: dict[Storage, Tensor] = {}  # of each storage's value at the current node
         self.given: set[Storage] = set()  # the gradients that arrive at the op
         self.rewritten: dict[Node, list[Node]] = {}
 
     def declare(self, inputs: Slots, outputs: Slots) -> None:
-        """These are the slots of the grad op. Its outputs are replaced by the tensors that hold them."""
+        """Takes the slots of the grad op. In `outputs`, it puts the tensors that hold the gradients."""
         forward = self.forward
         wanted = {slot: held for slot, held in forward.inputs.items() if grad_var_name(slot) in outputs}
+        # Before each node: the storages that depend on an input whose gradient is wanted.
         varied = [_floats(tensor.storage for held in wanted.values() for tensor in held)]
         for node in forward.nodes:
             varied.append(varied[-1] | _floats(node.writes if varied[-1].intersection(node.reads) else ()))
@@ -133,7 +138,7 @@ class _Reversal:
             backward.rewritten[launch] = self.replacement
 
     def equal_sizes(self) -> tuple[tuple[Expr, Expr], ...]:
-        """Knowing these, a loop over one view is seen to cover another."""
+        """Pairs of the body's sizes that are equal. They prove that a loop over one view covers another."""
         launch, by_sequence = self.launch, self.launch.kind == "sequence"
         lengths: dict[Expr, Dim] = {launch.body.item[length]: launch.rows} if by_sequence else {}
         widths: dict[Expr, Dim] = {}

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Graph:
     nodes: list[Node]
     results: list[Tensor]  # one for each fetch
-    operations: list[Operation]  # that the nodes came from
+    operations: list[Operation]  # those that the nodes came from
     tensors: dict[Variable, Tensor]  # the value of each of their variables
     recorder: Recorder  # for a pass that launches bodies of its own
     sizes: Sizes = field(default=None)  # type: ignore[assignment]  # from `bind_sizes` on

@@ -140,7 +140,7 @@ class Recorder:
         launch = Launch(body, kind, rows, arguments, real, self.operation, when=condition)  # type: ignore[arg-type]
         launch.cost = None if cost is None else as_dim(cost)
         if launch.needs_lod:
-            _ = rows.parent
+            _ = rows.parent  # raises unless the rows have a LoD
         for operand in operands:
             self._fit(launch, operand)
             if operand.role is Scatter:

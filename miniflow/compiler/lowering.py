@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import replace
 
 from miniflow.compiler.graph import Graph
-from miniflow.compiler.loops import lower_group
+from miniflow.compiler.loop_nest import lower_group
 from miniflow.compiler.nodes import Group, Node, Number, Operand, Source, Task, Wave, in_commit
 from miniflow.compiler.schedule import Schedule
 from miniflow.core.dims import Dim
@@ -30,7 +30,7 @@ def lower(graph: Graph, schedule: Callable[[Group], Schedule]) -> Graph:
 
 
 def _form(group: Group) -> tuple[Hashable, list[Source]]:
-    """All that shapes a group's routines; and its storages and numbers, which do not."""
+    """A key that is equal for groups with the same routines, and the storages and numbers that it omits."""
     values: dict[Source, int] = {}
 
     def form(item: Operand | Number | None) -> object:
@@ -65,6 +65,8 @@ def _form(group: Group) -> tuple[Hashable, list[Source]]:
 
 
 def _rebound(tasks: list[Task], values: dict[Source, Source], group: Group) -> list[Task]:
+    """Another group's tasks, with this group's storages and numbers."""
+
     def value(source: Source) -> Source:
         if isinstance(source, Storage) and source not in values:  # the routine's own temporary
             values[source] = replace(source)
@@ -79,7 +81,7 @@ def _rebound(tasks: list[Task], values: dict[Source, Source], group: Group) -> l
 def gather_waves(graph: Graph) -> Graph:
     """Move each task to the earliest wave that it can join. None passes a call, or enters the commit."""
     nodes: list[Node] = []
-    read: dict[Storage, int] = {}  # the place of the last wave that does so
+    read: dict[Storage, int] = {}  # for each storage: the place of the last wave that reads it
     written: dict[Storage, int] = {}
     floor, committing = 0, False
     for node in graph.nodes:
@@ -94,7 +96,8 @@ def gather_waves(graph: Graph) -> Graph:
             place = max(floor, max(after, default=-1) + 1)
             while place < len(nodes) and len(nodes[place].tasks) >= MAX_TASKS:  # type: ignore[union-attr]
                 place += 1
-            nodes += [Wave([])] * (place == len(nodes))
+            if place == len(nodes):
+                nodes.append(Wave([]))
             nodes[place].tasks.append(task)  # type: ignore[union-attr]
             read.update({storage: max(place, read.get(storage, 0)) for storage in task.reads})
             written.update(dict.fromkeys(task.writes, place))

@@ -177,7 +177,8 @@ class Running:
     count: Dim
     lengths: Tensor
     rows: Dim  # of all steps together
-    stacked: set[Storage] = field(default_factory=set)  # of which a step touches only its sequences' own rows
+    # Tensors with the rows of all steps, in which a sequence touches only its own rows.
+    stacked: set[Storage] = field(default_factory=set)
 
 
 @dataclass(eq=False)
@@ -213,7 +214,7 @@ class Group:
 
     launches: list[Launch]
     private: frozenset[Storage] = frozenset()  # values that no other node touches
-    loop: Loop | None = None  # whose whole step this is: each block of rows then goes through all steps
+    loop: Loop | None = None  # if this is a loop's whole step: each block of rows goes through all steps
 
     @property
     def rows(self) -> Dim:
@@ -278,10 +279,9 @@ class Task:
     chunks: Dim  # how many shares its work is cut into. It depends on sizes alone, so sums are repeatable.
     work: Dim  # roughly, in elements
     writes: list[Storage]
-    group: Group | None = None  # that it came from
-    failures: list[tuple[int, str]] = field(
-        default_factory=list
-    )  # for each code: a launch's index, a message
+    group: Group | None = None  # the group that it was lowered from
+    # For each failure code: the index of the launch in the group, and the message.
+    failures: list[tuple[int, str]] = field(default_factory=list)
 
     @cached_property
     def reads(self) -> list[Storage]:

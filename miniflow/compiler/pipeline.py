@@ -27,7 +27,7 @@ class Target(Protocol):
     """What the compiler asks of a back end."""
 
     device: Device
-    passes: Sequence[Pass]  # its own, which get the groups last
+    passes: Sequence[Pass]  # its own passes, which run just before `lower`
     schedule: Callable[[Group], Schedule]
     gather_waves: Pass
     runs_loops: bool
@@ -39,7 +39,7 @@ class Options:
     fuse: bool = True
     check_bounds: bool = False
     check_nan: bool = False
-    rewrite: Callable[[list[Operation]], list[Operation]] = list  # gets those that the run needs
+    rewrite: Callable[[list[Operation]], list[Operation]] = list  # edits the operations that the run needs
     first: tuple[Pass, ...] = ()  # more passes, for the nodes as they were declared
     last: tuple[Pass, ...] = ()  # and for the tasks, before they are gathered in waves
 

@@ -29,8 +29,8 @@ class Recomputer:
     def __init__(self, graph: Graph) -> None:
         self.sizes = graph.sizes
         self.writers: dict[Storage, list[Node]] = defaultdict(list)
-        self.read_by_python: set[Storage] = set()  # these reach memory whatever happens here
-        self.read_across: set[Storage] = set()  # and so do these, of which a launch needs other rows
+        self.read_by_python: set[Storage] = set()  # these must be stored in any case
+        self.read_across: set[Storage] = set()  # and so must these, as a launch needs more than its own rows
         self.order: dict[Node, int] = {}
         for node in ungrouped(graph.nodes):
             self.order[node] = len(self.order)
@@ -45,6 +45,7 @@ class Recomputer:
         }
 
     def rewritten(self, original: Group) -> Group:
+        """`here` maps each value that is at hand in the current phase to the storage that holds it."""
         group, rewritten = Group([*original.launches]), list[Launch]()
         for phase in original.phases():
             # A group that works on blocks keeps its values in cache, so it makes each of them only once.

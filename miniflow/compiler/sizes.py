@@ -16,7 +16,7 @@ from miniflow.jit.tensor import Storage, Tensor
 
 
 class Classes:
-    """Sets of dimensions known to be equal."""
+    """Sets of dimensions known to be equal, as a union-find structure."""
 
     def __init__(self) -> None:
         self._leader: dict[Dim, Dim] = {}
@@ -38,7 +38,7 @@ class Sizes:
     def __init__(self, tensors: Mapping[Variable, Tensor]) -> None:
         self.stages = [Bind([])]
         self.feeds: set[Variable] = set()  # those that bind a needed size
-        self.counts, self.lods = Classes(), Classes()
+        self.counts, self.lods = Classes(), Classes()  # equal in size; equal in their offsets too
         self._tensors = tensors
         self._stage_of: dict[Dim, int] = {}
 
@@ -108,8 +108,10 @@ def bind_sizes(graph: Graph) -> Graph:
                 raise CompileError(message).at(node.operation)
             nodes.append(stage)
         written.update(node.writes)
-        nodes += [] if isinstance(node, Demand) else [node]
-        nodes += [sizes.open_loop(node)] if isinstance(node, Loop) else []
+        if not isinstance(node, Demand):
+            nodes.append(node)
+        if isinstance(node, Loop):
+            nodes.append(sizes.open_loop(node))
     return replace(graph, nodes=nodes, sizes=sizes)
 
 

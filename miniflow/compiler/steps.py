@@ -1,4 +1,4 @@
-"""The passes over loops' steps."""
+"""The passes on a loop along sequences: hoisting what its steps share, and fusing a whole step."""
 
 from collections import Counter
 
@@ -48,8 +48,9 @@ def fuse_loops(graph: Graph) -> Graph:
     nodes: list[Node] = []
     starts: list[int] = []
     for node in graph.nodes:
-        starts += [len(nodes)] * isinstance(node, Loop)
-        if isinstance(node, Repeat):
+        if isinstance(node, Loop):
+            starts.append(len(nodes))
+        elif isinstance(node, Repeat):
             loop, bind, *step = nodes[(start := starts.pop()) :]
             if group := _fused(loop, step, graph.sizes):
                 nodes[start:] = [group] if step else []

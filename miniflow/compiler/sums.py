@@ -28,9 +28,8 @@ class Accumulator:
     launch: Launch
     storage: Storage  # of the totals
     totals: Region
-    planes: (
-        int  # rows of `totals` for each chunk: the total, its carry, and room for a part that is not local
-    )
+    # The rows of `totals` for each chunk: the total, its carry, and room for a part that is not local.
+    planes: int
     part: Region = None  # type: ignore[assignment]
 
     def row(self, plane: int, chunk: Expr = CHUNK) -> Region:
@@ -82,6 +81,7 @@ class Sums:
                     self._deliver(sum, *rows)
 
     def _deliver(self, sum: Accumulator, start: Expr, first: Expr, stop: Expr, target: Expr | None) -> None:
+        """End a block of a SeqSum or a Scatter. Only an item of several blocks needs the running total."""
         b = self.b
         assert target
         with b.when(apply("gt", stop - start, SUM_ROWS)):

@@ -37,8 +37,8 @@ class ViewType:
     dtype: str
     width: int | None  # None if a run decides
     one_row: bool = False
-    memory: int | None = None  # arguments with the same number are views of one tensor
-    part: int | None = None  # and with this one the same too, they are the same view
+    memory: int | None = None  # equal for the arguments that are views of one storage
+    part: int | None = None  # equal for the arguments that are the very same view
     axes: tuple[int | None, ...] | None = None  # of a row
 
 
@@ -59,6 +59,8 @@ class Effects:
 
 @dataclass(eq=False)
 class Body:
+    """A function's typed tree. Inlining gives its parameters memory and values."""
+
     name: str
     parameters: tuple[Window | Expr | None, ...]  # None for a constant, which is now part of the tree
     item: dict[object, Expr]  # the variables that stand for `row()` and its like
@@ -112,7 +114,7 @@ def translate(
     in_lanes: bool = False,
     translator: type[Translator] = Translator,
 ) -> Body:
-    """An argument is a ViewType, a NumberType or a constant. Float literals take the type `real`."""
+    """Each of `types` is a ViewType, a NumberType or a constant. Float literals take the type `real`."""
     b, views = Builder(real, in_lanes=in_lanes), dict[object, Window]()
     item = {q: Expr("var", (), INT, in_lanes, q.__name__) for q in _ITEM[function.kind]}  # type: ignore[attr-defined]
     translation = Translation(b, item, {}, {})
@@ -158,7 +160,7 @@ def returning(body: Body, dtypes: Sequence[str | None]) -> Body:
 
 
 def simplified(body: Body) -> Body:
-    """Without the values that nothing uses."""
+    """Remove, in place, the assignments and loads that nothing uses."""
     definitions: dict[Expr, list[Expr]] = {}
     pending = [result for result in body.results if isinstance(result, Expr)]
     for statement in tree.walk(body.block):

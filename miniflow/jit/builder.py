@@ -37,8 +37,8 @@ class Builder:
     block: Block = field(default_factory=list)
     locals: list[Buffer] = field(default_factory=list)
     in_lanes: bool = False
-    definitions: dict[Expr, Expr] = field(default_factory=dict)  # of the variables that `let` made
-    where: str = ""  # that new statements get
+    definitions: dict[Expr, Expr] = field(default_factory=dict)  # the value of each variable from `let`
+    where: str = ""  # the file and line that new statements get
     traces: bool = False  # whether inlined bodies keep their prints and bounds, and say when they begin
     _count: int = 0
 

@@ -15,7 +15,7 @@ from miniflow.jit import arithmetic, language, tree
 from miniflow.jit.arithmetic import MATH, compute
 from miniflow.jit.expressions import ExpressionTranslator, Primitive
 from miniflow.jit.function import Function
-from miniflow.jit.printing import translate_print
+from miniflow.jit.print_calls import translate_print
 from miniflow.jit.scratch import allocate
 from miniflow.jit.tree import BOOL, INT, Expr, apply, cast, is_float
 from miniflow.jit.views import UnwantedError, Window

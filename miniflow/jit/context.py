@@ -74,7 +74,7 @@ class Context(context.Context[Tensor]):
 
     @property
     def operations(self) -> Sequence[Operation]:
-        """All that this run carries out."""
+        """All the operations that this plan runs."""
         return self._recorder.operations
 
     @property
@@ -88,7 +88,10 @@ class Context(context.Context[Tensor]):
         return self._recorder.open_loops > 0
 
     def when_changed(self, tensor: Tensor) -> Dim | None:
-        """For a parameter that this program leaves alone: a size for `when=` that says it is new."""
+        """A size for `when=`, which is 1 in the runs where this parameter has a new value.
+
+        None unless the tensor is a parameter and the program changes no state.
+        """
         return self._recorder.stale if tensor.storage.kind == "state" else None
 
     def kept(self, dims: Iterable[Dim | int], dtype: str) -> Tensor:

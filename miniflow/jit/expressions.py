@@ -60,7 +60,7 @@ class Translation:
 
     builder: Builder
     item: Mapping[object, Expr]  # what `row()` and its like give
-    sizes: dict[Expr, Bound]  # that scratch can be as large as
+    sizes: dict[Expr, Bound]  # the integers that the size of scratch may depend on
     aliases: dict[Buffer, object]  # views of one tensor have the same value here
     scratch: dict[Buffer, Expr] = field(default_factory=dict)  # as `Body.scratch`
     touched: list[tuple[Element, bool]] = field(default_factory=list)  # in this `lanes` loop; True if written
@@ -93,7 +93,7 @@ class ExpressionTranslator:
 
     @property
     def where(self) -> str:
-        """As it starts a message that is later formatted."""
+        """`place` with its braces escaped, to start a message that is formatted later."""
         return self.place.replace("{", "{{").replace("}", "}}")
 
     @property
@@ -151,6 +151,7 @@ class ExpressionTranslator:
         raise CompileError(f"`{ast.unparse(node)}` is not in the kernel language")
 
     def present(self, node: ast.expr) -> Any:
+        """The value of an expression that must not be None, as an unwanted output is."""
         if (value := self.value(node)) is None:
             raise UnwantedError(f"`{ast.unparse(node)}` is None here, so it has no size and no elements")
         return value
@@ -179,7 +180,9 @@ class ExpressionTranslator:
         indices = index if isinstance(index, tuple) else (index,)
         if isinstance(owner, Window):
             if all(isinstance(part, slice) for part in indices):
-                return self.sliced(owner, (*indices, slice(None))[1::-1] if owner.transposed else indices)
+                if owner.transposed:
+                    indices = indices[1] if len(indices) > 1 else slice(None), indices[0]
+                return self.sliced(owner, indices)
             if not (owner.role.sums or owner.transposed):
                 return self.load(self.element(owner, index))
         raise CompileError(f"`{ast.unparse(base)}` cannot be read by index")
@@ -286,6 +289,7 @@ class ExpressionTranslator:
 
     def either(self, is_or: bool, first: Any, later: Callable[[], Any]) -> Any:
         """`first or later`, or the same with `and`. As in Python, the result is one of the two."""
+        # A bool that decides the result is known to be True for `or`, and False for `and`.
         kept = is_or if isinstance(first, Expr) and first.dtype == BOOL else first
         return self.choose(first, lambda: kept, later) if is_or else self.choose(first, later, lambda: kept)
 

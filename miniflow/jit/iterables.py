@@ -23,8 +23,8 @@ class Counted:
     stop: Expr
     step: int = 1
     at: Callable[[Expr], Any] = lambda index: index
-    parallel: bool = False  # as `lanes`
-    independent: bool = False  # as `prange`
+    parallel: bool = False  # it is a `lanes` loop
+    independent: bool = False  # it is a `prange` loop
 
 
 def iterated(translator: VariableTranslator, node: ast.expr) -> Counted | tuple[Any, ...]:
@@ -50,7 +50,7 @@ def iterated(translator: VariableTranslator, node: ast.expr) -> Counted | tuple[
 
 
 def _integer(translator: VariableTranslator, value: Any) -> Expr:
-    """As it is before the loop, whatever that assigns."""
+    """A bound, with the value that it has before the loop, whatever the loop assigns."""
     if is_float((number := translator.b.let(translator.number(value))).dtype):
         raise CompileError("the bounds of a loop must be integers, and the same for all lanes")
     return cast(number, INT)

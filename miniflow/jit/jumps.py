@@ -24,8 +24,8 @@ class Scope:
         self.b, self.block, self.start, self.varying = b, b.block, len(b.block), b.in_lanes
         self.parallel = parallel  # it is a whole `lanes` loop
         self.flag: Expr | None = None  # true until a jump leaves it
-        self.jumps = 0  # that leave it, so far
-        self.paths: list[Path] = []  # of those that go on from its end
+        self.jumps = 0  # how many leave it, so far
+        self.paths: list[Path] = []  # one for each jump that lands at its end
 
     def declare(self, var: Expr, value: bool | int) -> Expr:
         self.block.insert(self.start, tree.Assign(var, cast(value, var.dtype)))
@@ -61,13 +61,13 @@ class Scope:
 
 @dataclass(frozen=True)
 class Return:
-    block: Block  # that it ends
+    block: Block  # the block that the `return` ends
     value: Any
     place: str
 
 
 def joined_result(b: Builder, call: Scope, returns: list[Return]) -> Any:
-    """What a call gives, whichever of these it reaches. Numbers take their common type."""
+    """The result of a call with these `return`s: a variable that each assigns, in their common type."""
     values = [site.value for site in returns]
     if not returns or (len(returns) == 1 and returns[0].block is call.block):
         return values[0] if values else None

@@ -18,7 +18,8 @@ MAX_SCRATCH = 2**24  # elements of one `local` of constant size
 class Bound(NamedTuple):
     """What is known of an integer before the body runs."""
 
-    most: Expr | None  # sums and products of constants and of the body's sizes, none of them negative
+    # An upper bound, made of sums and products of constants and of the body's sizes, none of them negative.
+    most: Expr | None
     natural: bool  # it is not negative
 
 

@@ -22,7 +22,7 @@ truncate = Primitive("truncate")  # like `int`, but it cannot fail: it saturates
 ROW_BITS = 32  # a sort key is `id << ROW_BITS | row`
 ROW_MASK = 2**ROW_BITS - 1
 MAX_DIGIT = 11  # bits that one pass of the radix sort orders
-FEW_KEYS = 32
+FEW_KEYS = 32  # so few are sorted quickest by insertion
 
 
 @per_element
@@ -64,6 +64,7 @@ def pick_row(ids: Shared, table: Shared, out: Out, padding_idx: int | None = Non
 
 @per_row
 def make_keys(ids: In, height: int, key: Out, number: Out) -> None:
+    """A sort key for each row, and if `number` is wanted, the row's sequence."""
     key[0] = checked(ids[0], height) << ROW_BITS | row()
     if number is not None:
         number[0] = sequence()
@@ -71,11 +72,13 @@ def make_keys(ids: In, height: int, key: Out, number: Out) -> None:
 
 @per_row
 def take_keys(order: In, keys: Shared, out: Out) -> None:
+    """Put keys in the order in which other, sorted keys have the same rows."""
     out[0] = keys[order[0] & ROW_MASK]
 
 
 @helper
 def order_by_digit(keys: View, ordered: View, starts: View, shift: int, digits: int) -> None:
+    """One pass of a radix sort: a counting sort by the digit that starts at bit `shift`."""
     for digit in lanes(digits):
         starts[digit] = 0
     for i in range(keys.size):

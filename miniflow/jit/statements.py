@@ -73,6 +73,7 @@ class Translator(VariableTranslator):
 
     def nested(self, nodes: Sequence[ast.stmt]) -> list[Path]:
         """Translate statements that may not run. Returns the path through them, unless they always jump."""
+        # A name that is assigned here and read elsewhere must be mutable, so it counts as assigned twice.
         inside, certain = self.count(nodes, ast.Load), self.certain
         self.assignments.update(
             name for name in self.count(nodes, ast.Store) if self.reads[name] > inside[name]
@@ -200,7 +201,7 @@ class Translator(VariableTranslator):
 
     @contextmanager
     def resumed(self) -> Iterator[Scope]:
-        """A scope that has no block of its own, and after which its jumps go on."""
+        """A scope for an unrolled loop or one of its iterations. The jumps that leave it land at its end."""
         with self.scope() as scope:
             yield scope
         if scope.paths:

@@ -16,7 +16,7 @@ from miniflow.jit.function import Function
 from miniflow.jit.tree import BOOL, ZERO, Expr, cast, common_dtype, is_float
 from miniflow.jit.views import Element, Window
 
-Path: TypeAlias = dict[str, Any]  # the names that are certain at the end of one way through a body
+Path: TypeAlias = dict[str, Any]  # the names that surely have a value at the end of one control-flow path
 
 
 def names_in(target: ast.expr) -> list[str]:
@@ -34,7 +34,7 @@ class VariableTranslator(CallTranslator):
         self.nesting = 0  # how many run-time branches and loops enclose the current statement
 
     def open_scope(self, nodes: Sequence[ast.stmt]) -> None:
-        """A function's names end with it, and so do those of a `lanes` loop."""
+        """Start a function or a `lanes` loop, whose names end with it. Counts how often each is used."""
         self.assignments, self.reads = self.count(nodes, ast.Store), self.count(nodes, ast.Load)
         self.assignments.subtract(self.loop_variables(nodes))
         self.start = self.b.block, len(self.b.block), self.nesting
@@ -122,7 +122,7 @@ class VariableTranslator(CallTranslator):
         return {name: self.names[name] for name in self.certain}
 
     def join(self, paths: Sequence[Path]) -> None:
-        """Go on from where these paths meet."""
+        """Where these paths meet, a name is certain if all of them gave it the value that it has now."""
         self.certain = {
             name for name, value in self.names.items() if all(name in p and p[name] is value for p in paths)
         }

@@ -27,9 +27,8 @@ class Window:
     top: Expr = ZERO
     left: Expr = ZERO
     transposed: bool = False
-    axes: tuple[int | None, ...] | None = (
-        None  # of a whole row of a tensor; None for a size that a run decides
-    )
+    # The sizes of a row's axes, if it has whole rows of a tensor. A size that a run decides is None.
+    axes: tuple[int | None, ...] | None = None
 
     @property
     def size(self) -> Expr:
@@ -65,8 +64,9 @@ class Window:
 
 @dataclass(frozen=True)
 class Element:
-    """A place in a buffer. Its row and column are known, unless it was counted across several rows."""
+    """A place in a buffer."""
 
     buffer: Buffer
     index: Expr
-    coordinates: tuple[Expr, ...] | None  # then its index along each axis of the row, if those were given
+    # Its row, its column, and any indices along the row's axes. None if one index ran across several rows.
+    coordinates: tuple[Expr, ...] | None

@@ -25,10 +25,14 @@ def _reads(operation: Operation) -> list[Variable]:
 
 
 class Lifting:
-    """The first of `step.stacked` has the LoD that the loop runs along."""
+    """Decides where each operation of a step runs, and builds the loop with what is lifted round it.
+
+    The first of `step.stacked` has the LoD that the loop runs along.
+    """
 
     def __init__(self, step: OpenStep, reverse: bool, backward: bool = False) -> None:
         self.step, self.reverse, self.backward = step, reverse, backward
+        # The values that are the same for all sequences and steps, such as weights.
         self.constant = {v for v, (_, depth) in step.outer.items() if depth is None}
         self.totals: set[Variable] = set()  # sums over a step's rows, which can be over all rows instead
         self.early: set[Operation] = set()  # those that do not depend on the state
@@ -61,6 +65,7 @@ class Lifting:
         looped: dict[Operation, None] = {}
         lifted: dict[Operation, list[Variable]] = {}
         differentiated: set[Operation | None] = set()
+        # From last to first, each operation goes where its outputs are needed, which may be in both places.
         for operation in reversed(step.program.operations):
             made = [v for v in flatten(operation.outputs) if v not in step.stacked]
             if operation in self.early:
@@ -136,6 +141,7 @@ class Lifting:
         self._outside.update({v: copies[v] for v in wanted})
 
     def _copy(self, operation: Operation) -> Operation:
+        """An operation of the step, appended outside the loop, where it takes the rows of all steps."""
         if operation not in self._copies:
             forward = operation.forward and self._copy(operation.forward)
             visible = forward.inputs | forward.outputs if forward else {}

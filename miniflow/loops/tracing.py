@@ -2,6 +2,9 @@
 
 The step is built in the user's own program. So parameters are declared there as anywhere else, and what uses
 outer variables alone stays there, and is computed once.
+
+An input's depth counts the LoD levels from the loop's sequences down to its rows. It is 0 for a value with a
+row for each sequence, 1 for one with a sequence for each, and None for one that all sequences share.
 """
 
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -113,7 +116,7 @@ class TracedStep(OpenStep):
         return self._inputs[outer, depth]
 
     def _seen_along(self, outer: Variable, axis: int) -> Variable:
-        """The same for one with an entry for each sequence on a later axis. A loop takes it by rows."""
+        """Like `_seen`, for an outer variable whose sequences lie along a later axis. It is transposed."""
         others = [other for other in range(outer.ndim) if other != axis]
         with self.outer_program:
             by_rows = transpose(outer, [axis, *others])
@@ -192,8 +195,8 @@ class TracedStep(OpenStep):
             hint = cause[cause.find(" (") :] if " (" in cause else ""
             message = _RESHAPES if getattr(place, "op", None) is reshape else _MIXES + hint
             raise InvalidError(message).at(place) from None
-        for operation in (operation for operation, join in joins.items() if join != "pad"):
-            raise InvalidError(_MIXES).at(operation)
+        if mixing := [operation for operation, join in joins.items() if join != "pad"]:
+            raise InvalidError(_MIXES).at(mixing[0])
 
 
 _APART = "a step sees only the sequences that are still running, so it must keep them apart"

@@ -318,7 +318,7 @@ def scatter_by_ids_that_change(ctx, x, ids, table, out):
 
 @case(rows(3), rows(3))
 @jit.per_sequence
-def state_in_the_output(x: In, gate: In, out: Out):
+def state_stored_backwards(x: In, gate: In, out: Out):
     for j in lanes(x.width):
         state, total = x[0, j] if len(x) else 0.0, 0.0
         for t in reversed(range(len(x))):

@@ -19,12 +19,17 @@ Axis = tuple[Polynomial, Polynomial]  # a stride and a count
 
 @dataclass(frozen=True)
 class Footprint:
+    """A strided set of elements: the lowest index, and an axis for each loop round the access."""
+
     first: Polynomial
     axes: tuple[tuple[Loop | None, Axis], ...]  # None for an axis of a tile
     descending: frozenset[Loop]  # the loops that go along their axis from its end
 
     def beside(self, other: Footprint) -> object:
-        """Equal for two accesses that touch the same elements in each iteration of the loops round both."""
+        """A key to compare with `other.beside(self)`.
+
+        The two are equal if the accesses touch the same elements in each iteration of the loops round both.
+        """
         shared = {loop for loop, _ in other.axes}
         axes = Counter((loop if loop in shared else None, axis) for loop, axis in self.axes)
         return self.first, axes, self.descending & shared
@@ -53,7 +58,10 @@ def footprint(form: Form, access: Access) -> Footprint | None:
 
 
 def tiled(footprints: Sequence[Footprint | None], dense: bool = True) -> tuple[Polynomial, Polynomial] | None:
-    """The start and the stop of a range, if these touch each element in it once; unless `dense`, at most."""
+    """The start and the stop of a range in which these touch each element exactly once, or else None.
+
+    Without `dense`, they may skip elements.
+    """
     alike: dict[tuple[Axis, ...], list[Polynomial]] = defaultdict(list)
     for found in footprints:
         if not found:
@@ -78,7 +86,7 @@ def tiled(footprints: Sequence[Footprint | None], dense: bool = True) -> tuple[P
 
 
 def written_once(form: Form, writes: Sequence[Access]) -> bool:
-    """Whether no element is written twice. Of two that match in the arms of one branch, only one runs."""
+    """Whether no element is written twice. Equal writes in the two arms of a branch count as one."""
     seen: list[tuple[Access, Footprint]] = []
     distinct = []
     for write in writes:

@@ -28,7 +28,11 @@ from miniflow.jit.tree import INT, Buffer, Expr, apply, cast, is_float, select
 
 
 class Form:
-    """Converts a body. Integers and booleans stay nested, and equal ones are the same object."""
+    """A body in SSA form: its `steps`, and what is known of their variables and accesses.
+
+    Each float operation gets a step of its own. Integer and boolean expressions stay nested, and equal ones
+    are the same object. `equal` pairs a size with another that has the same value.
+    """
 
     def __init__(self, body: Body, b: Builder, equal: Iterable[tuple[Expr, Expr]]) -> None:
         self.body, self.b = body, b
@@ -41,7 +45,7 @@ class Form:
         self.steps: Steps = []
         self._path: Path = ()
         self._values = dict(equal)  # of the tree's variables
-        self._known: dict[Any, Expr] = {}  # what is at hand here: by expression, or by (buffer, index)
+        self._known: dict[Any, Expr] = {}  # available values: by expression, or by (buffer, index)
         self._interned: dict[object, Expr] = {}
         self._escaping = tree.escaping(self.block)
         self._assigned = set(_assigned_in(self.block))
@@ -80,11 +84,14 @@ class Form:
     def _operation(self, op: str, dtype: str, *args: Expr, value: Any = None, in_power: bool = False) -> Expr:
         if op == "div" and args[0].constant == 1 and (exponent := self._one_plus_exp(args[1])):
             op, args = "logistic", (exponent,)  # as one operation, its slope follows from its result
-        new = Expr(op, args, dtype, op == "ramp" or any(arg.varying for arg in args), value, in_power=in_power)
+        new = Expr(
+            op, args, dtype, op == "ramp" or any(arg.varying for arg in args), value, in_power=in_power
+        )
         expr = self._interned.setdefault((op, dtype, repr(value), in_power, *args), new)
         return self._let(expr) if is_float(dtype) else expr
 
     def _one_plus_exp(self, var: Expr) -> Expr | None:
+        """The x, if this is `1 + exp(x)`."""
         total = self.definitions.get(var, var)
         for one, other in (total.args, total.args[::-1]) if total.op == "add" else ():
             if one.constant == 1 and (power := self.definitions.get(other, other)).op == "exp":
@@ -246,9 +253,9 @@ class Form:
         is_strict = test.op in ("gt", "lt") and set(test.args) == set(update.args[1:])
         by_test = update.op == "select" and is_strict and update.args[2] is carry.current
         if update.op == "add":
-            carry.sums = others.pop()
+            carry.term = others.pop()
         elif carry.variable and (update.op in ("max", "min") or by_test):
-            carry.contest = others.pop(), self._follow_winner(loop, carry)
+            carry.extremum = others.pop(), self._follow_winner(loop, carry)
 
     def _follow_winner(self, loop: Loop, carry: Carry) -> Carry:
         """Add a variable to the loop, here and in the tree: the last iteration that changed the carry."""

@@ -11,7 +11,7 @@ from miniflow.jit import language, tree
 from miniflow.jit.body import Body, simplified
 from miniflow.jit.builder import Builder, Region
 from miniflow.jit.derive.form import Form
-from miniflow.jit.derive.interface import Interface, Names, Source
+from miniflow.jit.derive.interface import Interface, MarkedBuilder, Source
 from miniflow.jit.derive.pruning import closure, pruned
 from miniflow.jit.derive.reverse import Reverse
 from miniflow.jit.derive.shadows import Shadows, SiblingsSum
@@ -31,8 +31,8 @@ class Request:
     varied: frozenset[int]  # the arguments whose gradients are wanted
     arrived: frozenset[int]  # those that have an incoming gradient
     direct: frozenset[int] = frozenset()  # and of them, those that get it straight from the op's caller
-    intact: frozenset[int] = frozenset()  # the results that reach a tensor as they are, not summed
-    once: frozenset[int] = frozenset()  # the written ones in which the kernel promises to overwrite nothing
+    intact: frozenset[int] = frozenset()  # the results that are stored as they are, and not summed
+    once: frozenset[int] = frozenset()  # the outputs in which the kernel promises to overwrite nothing
     equal: tuple[tuple[Expr, Expr], ...] = ()  # sizes of views, each with one that has the same value
     saves: bool = False  # whether the forward body may be changed, to save values
 
@@ -65,7 +65,7 @@ class _Derivation:
         floats = [p.buffer.dtype for p in self.body.parameters if isinstance(p, Window)]
         real = next(filter(tree.is_float, lanes + floats), "float64")
         mark = f"_{len(self.body.parameters)}_"  # a body that already saves values has more parameters
-        self.b = Names(real, in_lanes=self.body.in_lanes, where=self.body.where, mark=mark)
+        self.b = MarkedBuilder(real, in_lanes=self.body.in_lanes, where=self.body.where, mark=mark)
         self.form, self.interface = Form(self.body, self.b, request.equal), Interface(self.body, self.b)
         self.tapes = Tapes(self.form, self.interface, request.kind, request.saves)
         self.arguments: list[Any] = [

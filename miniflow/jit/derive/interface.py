@@ -31,8 +31,8 @@ class Source:
 
 
 @dataclass
-class Names(Builder):
-    """Keeps new names apart from those of the forward body."""
+class MarkedBuilder(Builder):
+    """Puts a mark in every name, to keep new names apart from those of the forward body."""
 
     mark: str = ""
 
@@ -64,7 +64,7 @@ class Interface:
             }
 
     def index(self, buffer: Buffer) -> int:
-        """Of the parameter that writes a buffer, or else of the first that reads it."""
+        """The index of the parameter that writes a buffer, or else of the first that reads it."""
         return max(self.indices[buffer], key=lambda index: self._window(index).role.writes)
 
     def window(self, buffer: Buffer) -> Window | None:

@@ -14,10 +14,13 @@ from miniflow.jit.tree import ZERO, Buffer, Expr, apply, cast, rebuilt, select
 
 
 def whole(buffer: Buffer) -> Region:
+    """A region to index a buffer through. Its size is not used."""
     return Region(buffer, ZERO, None, ZERO)
 
 
 class Replay:
+    """Emits steps as statements of the tree, and remembers what stands for each variable of the SSA form."""
+
     def __init__(self, tapes: Tapes, results: dict[Expr, Expr]) -> None:
         self.tapes, self.form, self.b = tapes, tapes.form, tapes.interface.b
         self.results = results  # the values that a per-element body returned, as parameters
@@ -43,7 +46,7 @@ class Replay:
         self.b.store(whole(place.buffer), self.value(place.index), value)
 
     def replay(self, steps: Steps, with_history: bool = False) -> None:
-        """With `with_history`, the loops among these steps tape their carries, so that they can be reversed."""
+        """With `with_history`, the loops among these steps tape their carries, for the reverse pass."""
         outputs = {step.value: step for step in steps if isinstance(step, Write)}
         for step in steps:
             match step:
@@ -134,13 +137,12 @@ class Replay:
         has_memory = not self.form.body.in_lanes
         if not has_memory:  # so a per-element body runs the earlier iterations again
             self.values |= {carry.current: value for carry, value in self.run(loop, iteration).items()}
+        self.values[loop.var] = iteration
         for carry in loop.carries if has_memory and not loop.lanes else ():
             if write := self._output_of(loop, carry):
                 self.values[carry.current] = self._written_before(loop, iteration, carry, write)
             else:
-                self.values[loop.var] = iteration
                 self.values[carry.current] = self.load(self.history[carry])
-        self.values[loop.var] = iteration
 
     def _output_of(self, loop: Loop, carry: Carry) -> Write | None:
         """A write by which every iteration leaves the carry's next value in an output, as a scan does."""
@@ -157,4 +159,5 @@ class Replay:
         self.values[loop.var] = self.b.let(select(is_first, iteration, iteration - loop.step))
         output = whole(self.tapes.interface.add("after", write.buffer))
         written = self.b.load(output, self.recomputed(write.index, loop))
+        self.values[loop.var] = iteration
         return self.b.let(select(is_first, self.value(carry.initial), written))

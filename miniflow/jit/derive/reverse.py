@@ -45,7 +45,9 @@ class Reverse(Replay):
     def __init__(self, shadows: Shadows, results: dict[Expr, Expr], direct: set[Expr | Buffer]) -> None:
         super().__init__(shadows.tapes, results)
         self.shadows, self.active = shadows, shadows.active
-        self.plain = direct  # the op's own incoming gradients, and what PLAIN operations make of them
+        # The op's incoming gradients, and what PLAIN operations make of them. No branch or maximum in this
+        # body has set these to zero, so products with them need no guard against an infinite factor.
+        self.plain = direct
         self.waiting: dict[Read, Place] = {}  # the gradients of deferred reads
 
     def reverse(self, steps: Steps, seeds: Terms = ()) -> Adjoints:
@@ -74,7 +76,8 @@ class Reverse(Replay):
             if term and var in self.active:
                 is_plain = self.plain >= {term, adjoints.get(var, term)}
                 adjoints[var] = self.b.let(adjoints[var] + term if var in adjoints else term)
-                self.plain.update([adjoints[var]] * is_plain)
+                if is_plain:
+                    self.plain.add(adjoints[var])
 
     def _passes_gradient(self, loop: Loop) -> bool:
         writes = (write for buffer in self.shadows.buffers for write in self.tapes.writes.get(buffer, ()))
@@ -133,12 +136,8 @@ class Reverse(Replay):
 
         def multiply(read: Read, left: tree.Tile, right: tree.Tile, out: tree.Tile, *sizes: Expr) -> None:
             if out.transposed:
-                left, right, out, sizes = (
-                    _flipped(right),
-                    _flipped(left),
-                    _flipped(out),
-                    (*sizes[1::-1], sizes[2]),
-                )
+                left, right, out = _flipped(right), _flipped(left), _flipped(out)
+                sizes = sizes[1], sizes[0], sizes[2]
             adds = cast(read not in self.shadows.first, BOOL)
             b.block.append(tree.Dot(left, right, out, sizes[0], sizes[1], sizes[2], adds))
 
@@ -163,20 +162,20 @@ class Reverse(Replay):
     def _loop(self, loop: Loop, adjoints: Adjoints) -> Terms:
         if not loop.counted:
             raise refuse_while(loop)
-        b, terms = self.b, list[tuple[Expr, Expr]]()
+        b, terms = self.b, list[tuple[Expr, Expr]]()  # the gradients of the carries' initial values
         constant: list[tuple[Expr, Expr]] = []  # gradients that every iteration gets
-        contests: dict[Carry, tuple[Expr, Expr, Expr]] = {}  # an offer, the iteration that won, its gradient
-        carried: dict[Carry, Expr] = {}
+        extrema: dict[Carry, tuple[Expr, Expr, Expr]] = {}  # a candidate, the winning iteration, a gradient
+        carried: dict[Carry, Expr] = {}  # gradients that pass from each iteration to the one before
         for carry in loop.carries:
             if self.active.isdisjoint((carry.current, carry.next, carry.result)):
                 continue
             d = adjoints.pop(carry.result, cast(0, carry.result.dtype))
-            if carry.reduction == "add" or carry.sums:
-                constant.append((carry.sums or carry.next, d))
+            if carry.reduction == "add" or carry.term:
+                constant.append((carry.term or carry.next, d))
                 terms.append((carry.initial, d))
-            elif carry.reduction or carry.contest:
-                offer, winner = self._winner(loop, carry)
-                contests[carry] = offer, winner, d
+            elif carry.reduction or carry.extremum:
+                candidate, winner = self._winner(loop, carry)
+                extrema[carry] = candidate, winner, d
                 terms.append((carry.initial, select(self._is_iteration(loop, winner), 0, d)))
             else:
                 carried[carry] = b.variable(d)
@@ -184,10 +183,11 @@ class Reverse(Replay):
         self._clear_waiting(loop)
         totals = _Totals(b)
         in_order = not (only or carried or self.shadows.changes_in(loop))
-        with self._iterations(loop, in_order, contests[only][1] if only else None):
+        with self._iterations(loop, in_order, extrema[only][1] if only else None):
             index = self.value(loop.index)
             seeds = [
-                (offer, select(apply("eq", index, winner), d, 0)) for offer, winner, d in contests.values()
+                (candidate, select(apply("eq", index, winner), d, 0))
+                for candidate, winner, d in extrema.values()
             ]
             seeds += [(carry.next, b.let(variable)) for carry, variable in carried.items()]
             found = self.reverse(loop.body, seeds + constant)
@@ -205,22 +205,28 @@ class Reverse(Replay):
         return apply("and", apply(reached, index, start), apply(before, index, stop))
 
     def _winner(self, loop: Loop, carry: Carry) -> tuple[Expr, Expr]:
-        """What iterations offer to a maximum or minimum, and the first with the best offer, if any won."""
-        if carry.contest:
-            return carry.contest[0], self.values[carry.contest[1].result]
-        # The best is found afresh, because the forward pass may have rounded the offers another way.
+        """For a maximum or minimum: an iteration's candidate, and the first iteration with the best one.
+
+        If the initial value is the best, that iteration lies outside the loop's bounds.
+        """
+        if carry.extremum:
+            return carry.extremum[0], self.values[carry.extremum[1].result]
+        # The best is found afresh, because the forward pass may have rounded the candidates another way.
         b, op, stop = self.b, str(carry.reduction), self.value(loop.stop)
         best, first = b.let(self.run(loop)[carry]), b.variable(stop)
         with self.iterating(loop):
             self.replay(loop.body)
-            offer = self.value(carry.next)
-            wins = apply("or", apply("eq", offer, best), apply("ne", offer, offer))
+            candidate = self.value(carry.next)
+            wins = apply("or", apply("eq", candidate, best), apply("ne", candidate, candidate))
             b.reduce(first, "min", select(wins, self.value(loop.index), stop))
         return carry.next, b.let(select(rules.keeps_first(op, self.value(carry.initial), best), stop, first))
 
     @contextmanager
     def _iterations(self, loop: Loop, in_order: bool, only: Expr | None) -> Iterator[None]:
-        """Opens `only` one iteration, or all: from last to first, unless no gradient passes between them."""
+        """Open the backward loop: just the iteration `only`, or else all of them.
+
+        They run from last to first, or `in_order` if no gradient passes from one to another.
+        """
         b, step = self.b, loop.step
         start, stop = self.value(loop.start), self.value(loop.stop)
         if only:
@@ -235,11 +241,11 @@ class Reverse(Replay):
                 yield
         else:
             sign = 1 if step > 0 else -1
-            beyond = stop - sign
+            last = stop - sign
             if step != sign:  # the last iteration may lie short of the end
                 count = apply("max", apply("div", stop - start + (step - sign), step), 0)
-                beyond = start + (count - 1) * step
-            with b.loop(beyond, start - sign, -step) as iteration:
+                last = start + (count - 1) * step
+            with b.loop(last, start - sign, -step) as iteration:
                 self.restore(loop, iteration)
                 yield
 

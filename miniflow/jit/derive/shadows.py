@@ -18,6 +18,12 @@ from miniflow.jit.views import Element, Window
 
 
 class Shadows:
+    """Chooses each active buffer's shadow, and how each read will add to it.
+
+    `active` has the values and buffers that lie between a `varied` input and an output whose gradient has
+    `arrived`. In the buffers of `once`, the kernel promises to overwrite nothing.
+    """
+
     def __init__(
         self,
         tapes: Tapes,
@@ -33,8 +39,8 @@ class Shadows:
         ]
         self.buffers: dict[Buffer, Buffer] = {}
         self.constant: set[Buffer] = set()  # those whose shadow is the incoming gradient, and only read
-        self.first: set[Read] = set()  # in reverse, nothing has added to their elements yet, so they store
-        self.sole: set[Read] = set()  # each is its buffer's only read, and runs once: it writes the zeros too
+        self.first: set[Read] = set()  # the first to reach their elements in reverse: they store, not add
+        self.sole: set[Read] = set()  # a buffer's only read, run once: it also zeroes the other elements
         self.scalar: set[Loop] = set()  # `lanes` loops whose reverse runs one iteration at a time
         self.deferred: dict[Read, Loop] = {}  # lanes would collide, so these add to the shadow after the loop
         for loop in walk(self.form.steps):
@@ -137,7 +143,10 @@ class Shadows:
         return False
 
     def decided_by(self, loop: Loop) -> Carry | None:
-        """The loop's maximum or minimum, if no other result has a gradient: then one iteration gets it."""
+        """The loop's maximum or minimum, if nothing else in the loop has a gradient.
+
+        Only the winning iteration then needs to be reversed.
+        """
         carries = [carry for carry in loop.carries if carry.next in self.active]
         writes = (a for a in self.form.accesses if isinstance(a, Write) and a.buffer in self.active)
         if len(carries) != 1 or any(loop in write.path for write in writes):
@@ -146,9 +155,10 @@ class Shadows:
             steps = [step for step in loop.body if not isinstance(step, tree.Assign)]
             if not all(isinstance(s, Read) and s.index.varying and s not in self.deferred for s in steps):
                 return None
-        return carries[0] if carries[0].contest or carries[0].reduction in ("max", "min") else None
+        return carries[0] if carries[0].extremum or carries[0].reduction in ("max", "min") else None
 
     def _avoid_collisions(self, loop: Loop) -> None:
+        """Lanes that read one element would all add to its shadow. Defer those reads, or go lane by lane."""
         if self.decided_by(loop):
             return
         deferred: list[Read] = []
@@ -174,7 +184,7 @@ class Shadows:
         return may_collide(outline, touched, self.form.definitions, {})
 
     def _can_wait(self, read: Read, loop: Loop) -> bool:
-        """Whether its elements can be found again after the loop, and nothing in the loop takes them."""
+        """Whether a read can be deferred: its index is known after the loop, and no write intervenes."""
         inner = read.loops[read.loops.index(loop) + 1 :]
         counters = {nested.var for nested in (loop, *inner)}
         needed = [read.index, *(bound for nested in inner for bound in (nested.start, nested.stop))]

@@ -23,6 +23,8 @@ def refusal(where: str, cause: str, way_out: str) -> NotDerivedError:
 
 @dataclass(eq=False)
 class Access:
+    """A read or a write of one element, or of a tile of `dot`."""
+
     buffer: Buffer
     index: Expr
     path: Path
@@ -47,6 +49,8 @@ class Write(Access):
 
 @dataclass(eq=False)
 class Product:
+    """A `dot`, with the accesses of its three tiles."""
+
     dot: tree.Dot
     a: Read
     b: Read
@@ -57,26 +61,29 @@ class Product:
 class Branch:
     condition: Expr
     arms: tuple[Steps, Steps]
-    merges: dict[Expr, tuple[Expr, Expr]] = field(default_factory=dict)  # a value after it, from each arm
+    merges: dict[Expr, tuple[Expr, Expr]] = field(default_factory=dict)  # phi nodes: the value in each arm
 
 
 @dataclass(eq=False)
 class Carry:
     """A variable that a loop changes. In a `lanes` loop, each iteration's `next` is a term of a reduction."""
 
-    variable: Expr | None  # of the tree; None where that shares it among lanes, so holds no lane's value
+    # The tree's variable. None if an enclosing `lanes` loop reduces it: it then holds no single lane's value.
+    variable: Expr | None
     initial: Expr
     current: Expr  # when an iteration starts
     next: Expr  # when it ends
     result: Expr
-    reduction: str | None = None
-    sums: Expr | None = None  # for a total that the loop only adds to: the term of each iteration
-    # For a running maximum or minimum: the value that each iteration offers, and the last that was taken.
-    contest: tuple[Expr, Carry] | None = None
+    reduction: str | None = None  # in a `lanes` loop: add, min or max
+    term: Expr | None = None  # if the loop only adds to it: what each iteration adds
+    # If it is a running maximum or minimum: each iteration's candidate, and a carry for the argmax or argmin.
+    extremum: tuple[Expr, Carry] | None = None
 
 
 @dataclass(eq=False)
 class Loop:
+    """A loop of any kind. `origin` is the tree's statement, and a `while` has no meaningful bounds."""
+
     origin: tree.For | tree.Lanes | tree.While
     path: Path
     var: Expr

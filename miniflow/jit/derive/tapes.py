@@ -56,13 +56,15 @@ class Tapes:
         return not had_values and not any(write.adds for write in writes) and written_once(self.form, writes)
 
     def _extent(self, loop: Loop, sizes: dict[Expr, Bound]) -> Expr | None:
-        """The most iterations that a loop has. Adds its variable to the sizes."""
+        """An upper bound on a loop's iterations, if there is one. Adds its variable's bound to `sizes`."""
         definitions = self.form.definitions
         low, high = (loop.start, loop.stop) if loop.step > 0 else (loop.stop + 1, loop.start + 1)
         terms = (Polynomial.of(high, definitions) - Polynomial.of(low, definitions)).terms
-        sides = [ZERO, ZERO]
+        sides = [ZERO, ZERO]  # the positive terms, and the negative ones
         # The order must be the same in every process, since it shapes the code and so its name in the cache.
-        for unknowns, factor in sorted(((sorted(term, key=repr), factor) for term, factor in terms), key=repr):
+        for unknowns, factor in sorted(
+            ((sorted(term, key=repr), factor) for term, factor in terms), key=repr
+        ):
             sides[factor < 0] += _product([cast(abs(factor), INT), *unknowns])
         sizes[loop.var] = Bound(
             bound_of(high, sizes, definitions).most, bound_of(low, sizes, definitions).natural
@@ -85,7 +87,10 @@ class Tapes:
         return _product(self.extents[loop] or ONE for loop in loops)
 
     def _index(self, loops: Sequence[Loop], in_tree: bool = False) -> Expr:
-        """`lanes` count last, so that they get consecutive places."""
+        """The number of the current iteration of these loops, in the SSA form's variables or `in_tree`.
+
+        A `lanes` loop counts last, so that its lanes get consecutive places.
+        """
         index = ZERO
         for loop in sorted((loop for loop in loops if loop.counted), key=lambda loop: loop.lanes):
             var, start = (loop.origin.var, loop.origin.start) if in_tree else (loop.var, loop.start)  # type: ignore[union-attr]
@@ -144,7 +149,10 @@ class Tapes:
         return self._places[carry]
 
     def _to_save(self, loop: Loop, dtype: str) -> Buffer | None:
-        """A tensor for a result of this loop, if it has about the size of one of the launch's own."""
+        """A new output of the forward launch, to hold a result of this loop.
+
+        None if it would be much larger than the launch's own tensors.
+        """
         loops = loops_in(loop.path)
         tests = [region[0].condition for region in loop.path if isinstance(region, tuple)]
         # A test on floats could round the other way when it is repeated, and then nothing would be there.

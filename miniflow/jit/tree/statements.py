@@ -271,4 +271,6 @@ class Routine:
     locals: list[Buffer]
     block: Block
     footprint: Expr = field(default=ZERO, kw_only=True)  # the bytes of rows that all chunks read and write
-    parts: list[Routine] = field(default_factory=list, kw_only=True)  # that it runs, if it has no block
+    parts: list[Routine] = field(
+        default_factory=list, kw_only=True
+    )  # routines that it runs in place of a block

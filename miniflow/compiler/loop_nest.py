@@ -44,8 +44,10 @@ class Loops:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule, self.group, self.sums = schedule, schedule.group, schedule.sums
         self.symbols, self.b = schedule.symbols, schedule.b
+        # A phase is one pass over an item's rows. Within it, each run is a body or a loop of its own.
         self.phases = [_runs(phase) for phase in self.group.phases()]
         self.base = ZERO  # the row that comes first in item scratch
+        # Where the group's private values live. The others stay in their tensors.
         self.in_registers: set[Storage] = set()
         self.row_scratch: dict[Storage, Region] = {}
         self.item_scratch: dict[Storage, Region] = {}
@@ -106,10 +108,8 @@ class Loops:
                 loops.enter_context(self.sums.block(launches, (start, first, stop, item.id or item.sequence)))
                 start, stop = first, apply("min", first + SUM_ROWS, stop)
             shares_scratch = sums or any(launch.body.locals or launch.body.scratch for launch in launches)
-            needs_lod, parallel = (
-                any(n.needs_lod for n in launches),
-                self.schedule.rows_at_once and not shares_scratch,
-            )
+            needs_lod = any(launch.needs_lod for launch in launches)
+            parallel = self.schedule.rows_at_once and not shares_scratch
             with self.each_row(needs_lod, start, stop, item, parallel) as place:
                 for run in phase:
                     self.run(run, place)
@@ -118,6 +118,7 @@ class Loops:
     def each_row(
         self, needs_lod: bool, first: Expr, last: Expr, item: Item, parallel: bool
     ) -> Iterator[Place]:
+        """Open the loop over some rows. If they span sequences, it keeps track of the current one."""
         b, rows, sequence = self.b, self.group.rows, item.sequence
         offsets = self.symbols.offsets(rows) if needs_lod else None
         if offsets and not (sequence or item.id):
@@ -150,7 +151,7 @@ class Loops:
                 self.body(run[0], place, ZERO)
 
     def body(self, launch: Launch, place: Place, within: Expr) -> None:
-        """`within` counts the body's rows inside one of the launch's."""
+        """Inline a body. If a row of the launch holds several of the body's, `within` says which."""
         arguments, copies = list[Argument](), []
         for given in launch.arguments:
             if not isinstance(given, Operand):
@@ -189,6 +190,7 @@ class Loops:
         return inline(self.b, body, arguments, given, code)
 
     def region(self, launch: Launch, operand: Operand, place: Place) -> Region:
+        """The memory that a body sees of an operand here."""
         tensor, part, row, stop = operand.tensor, operand.role.part, place.row, place.stop
         if operand.role.sums:
             return self.sums.parts[launch, operand]
@@ -291,6 +293,7 @@ def _runs(phase: list[Launch]) -> list[Run]:
 
 
 def _continues(run: Run, launch: Launch) -> bool:
+    """Whether a per-element launch can share the loop of those before it."""
     if not launch.shape or (launch.shape, launch.when) != (run[0].shape, run[0].when):
         return False
     # What is summed along an axis is complete only when the loops end; what is repeated is read before them.
