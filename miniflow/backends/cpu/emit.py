@@ -13,6 +13,7 @@ from llvmlite import ir
 from miniflow.backends.cpu.intrinsics import FRAME, FRAME_ADDRESS, NONZERO_BITS, VECTOR_BYTES
 from miniflow.backends.cpu.maths import MATHS
 from miniflow.backends.cpu.memory import Memory, stored
+from miniflow.backends.cpu.prefetching import QUEUE
 from miniflow.backends.cpu.values import I1, I8, I32, I64, TYPES, mangled
 from miniflow.jit import tree
 from miniflow.jit.body import Body, NumberType, returning, translate
@@ -140,9 +141,11 @@ class Emitter(Memory):
     def primitive(self, name: str, buffers: tuple[Buffer, ...], *args: Any) -> Any:
         """The instructions for one of the primitives in intrinsics.py."""
         b, pointers = self.ir, [self.pointers[buffer] for buffer in buffers]
-        if name == "distance":
-            first, second = (b.ptrtoint(pointer, I64) for pointer in pointers)
-            return b.sdiv(b.sub(second, first), I64(np.dtype(buffers[0].dtype).itemsize))
+        if name == "address":
+            return b.ptrtoint(b.gep(pointers[0], args), I64)
+        if name == "prefetch_line":
+            self.call("llvm.prefetch.p0", ir.VoidType(), b.inttoptr(*args, POINTER), I32(0), I32(2), I32(1))
+            return args[0]
         if name == "nonzeros":
             type = ir.VectorType(stored(buffers[0].dtype), NONZERO_BITS)
             values = b.load(b.bitcast(b.gep(pointers[0], args), type.as_pointer()), align=1)
@@ -172,6 +175,7 @@ class Emitter(Memory):
             words += b.ptrtoint(self.address(tile.buffer, tile.index), I64), self.value(tile.stride)
         words += [I64(int(dot.a.transposed)), I64(int(dot.b.transposed)), b.zext(self.value(dot.adds), I64)]
         words += map(self.value, (dot.rows, dot.columns, dot.depth))
+        words.append(b.ptrtoint(self.pointers[QUEUE], I64) if QUEUE in self.pointers else I64(0))
         if "in_order" not in b.module.globals:
             slots = ir.GlobalVariable(b.module, type := ir.ArrayType(I64, len(words)), "in_order")
             slots.linkage, slots.global_constant = "private", True

@@ -17,7 +17,8 @@ peek = Primitive("peek", effects=True)  # (address): the word there
 poke = Primitive("poke", effects=True)  # (address, word)
 fetch_add = Primitive("add", effects=True)  # (address, number): atomically; gives the old word
 exchange = Primitive("xchg", effects=True)  # (address, word): likewise
-distance = Primitive("distance", effects=True)  # (view, view): the index in the first of the second's start
+address = Primitive("address", effects=True)  # (view, index): that of the element
+prefetch_line = Primitive("prefetch_line", effects=True)  # (address): into the second cache; it never faults
 invoke = Primitive("invoke", effects=True)  # (address, *words): calls a C function
 
 NONZERO_BITS = 16

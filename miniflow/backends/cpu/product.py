@@ -10,16 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from miniflow.backends.cpu.intrinsics import VECTOR_BYTES, distance
+from miniflow.backends.cpu.intrinsics import VECTOR_BYTES, address, prefetch_line
 from miniflow.backends.cpu.sparse_product import by_nonzeros, skipping_pays
+from miniflow.backends.cpu.prefetching import plan_prefetches
 from miniflow.jit.body import NumberType, ViewType, simplified, translate
 from miniflow.jit.function import helper
-from miniflow.jit.language import InOut, View, lanes, local, prefetch
+from miniflow.jit.language import InOut, View, lanes, local
 from miniflow.jit.tree import INT, Routine
 
 ROWS = 6  # of most tiles
-PANEL_BYTES = 16384  # of the part of `b` that all rows of `a` meet in turn; it stays in the first cache
-PACE = 8  # numbers to prefetch for each row of `b`, at most: a cache line for a pair
 SIX, THREE, TWO, ONE, FOUR = (tuple(range(n)) for n in (ROWS, 3, 2, 1, 4))
 
 
@@ -28,35 +27,34 @@ class Tiling:
     width: int  # of most tiles
     tiles: tuple[tuple[Any, int], ...]  # the rows and the width of every kind, narrowest first
     long: int  # the width of a tile of one row
-    depth: int  # of a panel
+    depth: int  # of a panel: the part of `b` that all rows of `a` meet in turn
+    size: int  # of a number, in bytes
     vector: int  # the numbers in a register
     counts: tuple[int, ...]  # of the registers that may hold a row of a sparse product
 
 
-# A matrix is (view, start, step from row to row, step from column to column).
+# A matrix is (view, start, step from row to row, step from column to column); where its columns are known
+# to be adjacent, the last is left out. A tile's `rows` are a tuple, so that loops over them are unrolled.
 
 
 @helper
 def multiply(a: Any, b: Any, depth: int, last_row: int, rows: Any, width: int, ahead: Any = None) -> View:
     """The products of some rows of `a` and `width` columns of `b`.
 
-    With `ahead`, a start and a step in `b`, the depth is even, and each pair of iterations prefetches there.
+    With `ahead`, an address and a step, each iteration also prefetches there.
     """
-    totals = local(len(rows) * width)
+    totals, line = local(len(rows) * width), local(width)
     for j in lanes(len(totals)):
         totals[j] = 0.0
-    together = ONE if ahead is None else TWO
-    for first in range(0, depth, len(together)):
+    for k in range(depth):
         if ahead is not None:
-            prefetch(b[0][ahead[0] + first * ahead[1] :], 0)
-        line = local(width)
-        for k in together:
+            prefetch_line(ahead[0] + k * ahead[1])
+        for j in lanes(width):
+            line[j] = b[0][b[1] + k * b[2] + j]
+        for r in rows:
+            x = a[0][a[1] + min(r, last_row) * a[2] + k * a[3]]
             for j in lanes(width):
-                line[j] = b[0][b[1] + (first + k) * b[2] + j]
-            for r in rows:
-                x = a[0][a[1] + min(r, last_row) * a[2] + (first + k) * a[3]]
-                for j in lanes(width):
-                    totals[r * width + j] += x * line[j]
+                totals[r * width + j] += x * line[j]
     return totals
 
 
@@ -90,27 +88,17 @@ def tile(
 
 @helper
 def column_of_tiles(
-    a: Any, b: Any, out: Any, rows: int, depth: int, adds: bool, tall: Any, width: int, skip: int
+    a: Any, b: Any, out: Any, rows: int, depth: int, adds: bool, kind: Any, skip: int, ahead: Any
 ) -> None:
+    tall, width = kind
+    at, step = ahead
     for first in range(0, rows, len(tall)):
         left, right = (a[0], a[1] + first * a[2], a[2], a[3]), (out[0], out[1] + first * out[2], out[2])
         if len(tall) < ROWS or rows - first > len(THREE):
-            tile(left, b, right, depth, rows - first - 1, adds, tall, width, skip)
+            tile(left, b, right, depth, rows - first - 1, adds, tall, width, skip, (at, step))
+            at += depth * step
         else:
             tile(left, b, right, depth, rows - first - 1, adds, THREE, width, skip)
-
-
-@helper
-def streaming_tiles(a: Any, b: Any, out: Any, rows: int, depth: int, adds: bool, width: int) -> None:
-    """For a `b` that was packed beforehand, and so is followed in memory by the panel that is needed next.
-
-    Each tile prefetches a part of that one, so that the weights of a large model load at an even pace.
-    """
-    pace = min((width - 1) // max((rows + ROWS - 1) // ROWS, 1) + 1, PACE)
-    for first in range(0, rows, ROWS):
-        left, right = (a[0], a[1] + first * a[2], a[2], 1), (out[0], out[1] + first * out[2], out[2])
-        ahead = b[1] + depth * (width + first // ROWS * pace), pace
-        tile(left, (b[0], b[1], width), right, depth, rows - first - 1, adds, SIX, width, 0, ahead)
 
 
 @helper
@@ -143,38 +131,46 @@ def pack(b: Any, depth: int, columns: int, panel: View, width: int, narrowest: i
 
 
 @helper
+def next_width(columns: int, left: int, tiling: Tiling) -> int:
+    """Of the narrowest kind of tile that takes all `left` columns; or else the widest that fits, up to the usual.
+
+    A tile that is one register wide is slow, so the one before it makes room for two where it can.
+    """
+    width = tiling.tiles[0][1]
+    for kind in tiling.tiles[1:]:
+        if width < left and kind[1] <= columns and (kind[1] <= tiling.width or left <= kind[1]):
+            width = kind[1]
+    return width - tiling.vector if 3 * tiling.vector <= width < left <= width + tiling.vector else width
+
+
+@helper
 def by_tiles(
-    a: Any, b: Any, out: Any, shape: Any, adds: bool, panel: View, packs: bool, tiling: Tiling
+    a: Any, b: Any, out: Any, shape: Any, adds: bool, panel: View, packs: bool, queue: int, tiling: Tiling
 ) -> None:
     rows, columns, depth = shape
     done, narrowest = 0, tiling.tiles[0][1]
+    # A `b` that was packed beforehand is followed in memory by the panel that is needed next.
+    following = depth * columns * tiling.size if columns == b[2] == tiling.width and not packs else 0
     while done < columns:
-        # The narrowest kind that takes all that is left; or else the widest that fits, up to the usual.
-        width, left = narrowest, columns - done
-        for kind in tiling.tiles[1:]:
-            if width < left and kind[1] <= columns and (kind[1] <= tiling.width or left <= kind[1]):
-                width = kind[1]
-        width = tiling.long if rows == 1 and left >= tiling.long and not packs else width
+        is_long = rows == 1 and columns - done >= tiling.long and not packs
+        width = tiling.long if is_long else next_width(columns, columns - done, tiling)
         start = max(min(done, columns - width), 0)
         corner, stride = b[1] + start * b[3], b[2]
         if packs:
             pack((b[0], corner, b[2], b[3]), depth, columns - start, panel, width, narrowest)
-            corner, stride = distance(b[0], panel), width  # so that one copy of the tiles' code serves both
+            # The panel is reached through `b`, so that one copy of the tiles' code serves both.
+            corner, stride = (address(panel, 0) - address(b[0], 0)) // tiling.size, width
         right, result = (b[0], corner, stride), (out[0], out[1] + start, out[2])
         if columns < narrowest:
             narrow_tiles(a, right, result, rows, depth, adds, narrowest, columns)
-        elif width == tiling.long:
+        elif is_long:
             tile(a, right, result, depth, 0, adds, ONE, tiling.long, done - start)
         else:
-            streams = columns == stride == tiling.width and a[3] == 1 and not packs and not depth & 1
-            top = (rows + 2) // ROWS * ROWS if streams else 0  # the rest fit in a lower tile
-            streaming_tiles(a, right, result, min(top, rows), depth, adds, tiling.width)
-            lower, rest = (a[0], a[1] + top * a[2], a[2], a[3]), (out[0], result[1] + top * out[2], out[2])
+            iterations = (rows + len(THREE) - 1) // ROWS * depth
+            ahead = plan_prefetches(queue, iterations, address(b[0], corner) + following, following)
             for kind in tiling.tiles:
                 if width == kind[1]:
-                    column_of_tiles(
-                        lower, right, rest, rows - top, depth, adds, kind[0], kind[1], done - start
-                    )
+                    column_of_tiles(a, right, result, rows, depth, adds, kind, done - start, ahead)
         done = start + width
 
 
@@ -212,7 +208,7 @@ def inner_products(a: Any, b: Any, out: Any, shape: Any, adds: bool, tall: bool)
 
 
 @helper
-def product(a: Any, b: Any, out: Any, shape: Any, adds: bool, tiling: Tiling) -> None:
+def product(a: Any, b: Any, out: Any, shape: Any, adds: bool, queue: int, tiling: Tiling) -> None:
     rows, columns, depth = shape
     narrowest, along_depth = tiling.tiles[0][1], a[3] == 1 and b[2] == 1 and depth >= 16
     if along_depth and rows == 1:
@@ -225,18 +221,17 @@ def product(a: Any, b: Any, out: Any, shape: Any, adds: bool, tiling: Tiling) ->
         first, panel = 0, local(tiling.depth, tiling.tiles[-1][1])
         # Rows of `b` that lie far apart evict each other: many rows of `a` get a copy, and few a short step.
         far = b[2] > 8 * tiling.width or (b[2] > tiling.width and not b[2] & 127)
-        unaligned = ((b[1] - distance(b[0], panel)) | b[2]) & (tiling.vector - 1) != 0
+        unaligned = (address(b[0], b[1]) // tiling.size | b[2]) & (tiling.vector - 1) != 0
         gains = (far and rows > 4 * ROWS) or (unaligned and rows >= 8 * ROWS)
         packs = b[3] != 1 or columns < narrowest or gains
         step = 32 if b[2] > 256 and not packs else tiling.depth
         layers = max((depth + step - 1) // max(step, 1), 1)
-        step = (
-            ((depth - 1) // max(layers, 1) + 8) & -8 if layers > 1 else step
-        )  # alike, so that each prefetches the next
+        if layers > 1:  # layers of equal depth, so that each prefetches the whole of the next
+            step = ((depth - 1) // max(layers, 1) + 8) & -8
         while first < max(depth, 1):
             left, right = (a[0], a[1] + first * a[3], a[2], a[3]), (b[0], b[1] + first * b[2], b[2], b[3])
             layer = rows, columns, min(step, depth - first)
-            by_tiles(left, right, out, layer, adds or first > 0, panel, packs, tiling)
+            by_tiles(left, right, out, layer, adds or first > 0, panel, packs, queue, tiling)
             first += step
 
 
@@ -254,29 +249,34 @@ def entry(
     rows: int,
     columns: int,
     depth: int,
+    queue: int,
     tiling: Tiling,
 ) -> None:
     left = a, 0, 1 if a_transposed else a_stride, a_stride if a_transposed else 1
     right = b, 0, 1 if b_transposed else b_stride, b_stride if b_transposed else 1
     if rows > 0:
-        product(left, right, (out, 0, out_stride), (rows, columns, depth), adds != 0, tiling)
+        product(left, right, (out, 0, out_stride), (rows, columns, depth), adds != 0, queue, tiling)
 
 
 def routine(dtype: str, tile_bytes: int) -> Routine:
     """It takes its parameters as `Emitter.dot` gives them."""
     size = np.dtype(dtype).itemsize
-    if tile_bytes > VECTOR_BYTES:  # a tile has up to 24 sums, and a sparse panel up to 32 KiB
-        tiles, long, vector, most = [(SIX, width) for width in (32, 64, 128, 192, 256)], 512, 64, 8
+    # Widths are in bytes. A tile has up to 24 sums, and a panel up to 32 KiB.
+    if tile_bytes > VECTOR_BYTES:
+        tiles = [(SIX, 32), (SIX, 64), (SIX, 128), (SIX, 192), (SIX, 256)]
+        long, depth, vector, most = 512, 128, 64, 8
     else:
-        tiles, long, vector, most = [(SIX, 32), (SIX, 64), (FOUR, 96)], 256, 32, 13
+        tiles = [(SIX, 32), (SIX, 64), (FOUR, 96)]
+        long, depth, vector, most = 256, 256, 32, 13
     tiling = Tiling(
         tile_bytes // size,
         tuple((rows, width // size) for rows, width in tiles),
         long // size,
-        max(PANEL_BYTES // tile_bytes, 64),
+        depth,
+        size,
         vector // size,
         tuple(range(3, most + 1)),
     )
     view, number = ViewType(InOut, dtype, 2**62, one_row=True), NumberType(INT)
-    body = simplified(translate(entry, [view, number] * 3 + [number] * 6 + [tiling], dtype))  # type: ignore[arg-type]
+    body = simplified(translate(entry, [view, number] * 3 + [number] * 7 + [tiling], dtype))  # type: ignore[arg-type]
     return body.routine

@@ -7,6 +7,7 @@ from functools import cache
 import numpy as np
 
 from miniflow.backends.cpu import pool
+from miniflow.backends.cpu.prefetching import fill_queue
 from miniflow.backends.cpu.product import ROWS
 from miniflow.backends.cpu.tape import THREAD_WORK
 from miniflow.compiler.nodes import Group, Source, Task
@@ -117,7 +118,20 @@ class CpuSchedule(Schedule):
             for bound in self.share(apply("div", rows + (unit - 1), unit))
         )
         with b.loop(first, last, self.block_rows) as start:
-            emit(Item(start, b.let(apply("min", start + self.block_rows, last))))
+            stop = b.let(apply("min", start + self.block_rows, last))
+            self.queue_next_block(stop)
+            emit(Item(start, stop))
+
+    def queue_next_block(self, start: Expr) -> None:
+        """Have this block's products prefetch the next one's wide rows, in the order of their use."""
+        group = self.group
+        own = {o.storage: o.tensor for o in group.operands if o.role.part == "own" and not o.discarded}
+        wide = [
+            t for storage, t in own.items() if storage not in group.private and (t.width.size or 0) >= WIDE
+        ]
+        if group.has_blocks and wide:
+            stop = self.b.let(apply("min", start + self.block_rows, self.symbols.size(group.rows)))
+            fill_queue(self.b, [self.symbols.whole(tensor).part(start, stop) for tensor in wide])
 
     def sequences(self, emit: Callable[[Item], None]) -> None:
         """Chunks get equal shares of rows plus sequences, however the lengths fall."""
@@ -132,7 +146,8 @@ class CpuSchedule(Schedule):
                 begin = b.let(end)
                 start = b.load(offsets, begin)
                 b.assign(end, symbols.call(_block_end, offsets, begin, last, start + self.block_rows))
-                emit(Item(start, b.load(offsets, end), sequences=(begin, b.let(end))))
+                self.queue_next_block(stop := b.load(offsets, end))
+                emit(Item(start, stop, sequences=(begin, b.let(end))))
             return
         with b.loop(first, last) as sequence:
             start, stop = b.load(offsets, sequence), b.load(offsets, sequence + 1)
