@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 import emulator
 import pytest
 from fuzzing import outcomes
-from support import GC_THRESHOLD
+from support import FULL, GC_THRESHOLD
 
 DEVICES = [
     "cpu",
@@ -27,6 +27,9 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    marks = {marker.name for marker in item.iter_markers()}
+    if not FULL and ("slow" in marks or {"slow_to_emulate", "cuda_emulated"} <= marks):
+        pytest.skip("runs with MINIFLOW_TEST_FULL=1")
     for marker in item.iter_markers("needs"):
         for name in marker.args:
             if not (importlib.util.find_spec(name) or shutil.which(name)):

@@ -14,6 +14,7 @@ import miniflow as mf
 from miniflow import layers as L
 
 ROOT = Path(__file__).parent.parent
+FULL = bool(os.environ.get("MINIFLOW_TEST_FULL"))
 GC_THRESHOLD = 50_000  # compiling makes many objects; at Python's default, collecting takes 15% of the time
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 

@@ -20,6 +20,11 @@ OPTIMIZERS = {
     "adam": O.Adam,
     "adamw": O.AdamW,
 }
+# Two differ from another optimizer only in an attribute, which check_op covers on the emulator.
+NAMES = [
+    pytest.param(name, marks=pytest.mark.slow_to_emulate) if name in ("nesterov", "adamw") else name
+    for name in OPTIMIZERS
+]
 
 
 def lookup_program(optimizer, sparse=True, start=START):
@@ -57,7 +62,7 @@ def after(program, gradients, device):
 
 
 @pytest.mark.parametrize("options", [{}, {"weight_decay": 0.1, "clip_norm": 3}], ids=["plain", "decay-clip"])
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_sparse_gradient_trains_like_a_dense_one(name, options, device):
     sparse, dense = (lookup_program(OPTIMIZERS[name](0.05, **options), sparse) for sparse in (True, False))
     assert_allclose(tables(sparse, device), tables(dense, device), rtol=1e-5, atol=1e-6)
@@ -68,7 +73,7 @@ def test_a_narrow_table_trains_like_a_wide_one(device):
     assert_allclose(tables(narrow, device), tables(wide, device)[..., :3], rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", NAMES)
 def test_lazy_moves_only_the_rows_of_the_batch(name, device):
     lazy, eager = (OPTIMIZERS[name](0.05, weight_decay=0.1, clip_norm=3, lazy=lazy) for lazy in (True, False))
     seen = tables(lookup_program(lazy), device)

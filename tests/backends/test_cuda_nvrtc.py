@@ -4,7 +4,6 @@ By default each is built for its first sample, and float64 for every fourth op.
 MINIFLOW_TEST_FULL=1 builds them all.
 """
 
-import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,7 +12,7 @@ from types import SimpleNamespace
 import pytest
 import training_steps
 from kernel_resources import resources, sources_of
-from support import ranker
+from support import FULL, ranker
 
 import miniflow as mf
 from miniflow.backends import cache
@@ -24,7 +23,6 @@ from miniflow.testing.trial import Trial
 
 pytestmark = pytest.mark.cuda_emulated
 
-FULL = bool(os.environ.get("MINIFLOW_TEST_FULL"))
 TARGETS = ("sm_80", "sm_90") if FULL else ("sm_90",)
 # Their float32 kernels convert to float64, sum in it, or call CUDA's sine, which reduces huge angles in it.
 WITH_DOUBLES = {"cast", "squared_l2_norm", "cumsum", "beam_search", "sin", "cos", "normal_like"}

@@ -1,12 +1,10 @@
 """Fused plans give what op-by-op plans give."""
 
-import os
-
 import numpy as np
 import pytest
 from fuzzing import seeds
 from numpy.testing import assert_allclose
-from support import ranker, ranker_batch, throwaway_op
+from support import FULL, ranker, ranker_batch, throwaway_op
 
 import miniflow as mf
 from miniflow import jit
@@ -75,7 +73,7 @@ def assert_same_training(program, fetches, feeds, device, tolerance):
         assert_allclose(fused.scope[name], value, rtol=tolerance, atol=tolerance, err_msg=name)
 
 
-@seeds(60 if os.environ.get("MINIFLOW_TEST_FULL") else 6)
+@seeds(60 if FULL else 6)
 def test_random_graphs(seed, device):
     program, fetches, feed = random_graph(np.random.default_rng(seed))
     assert_same_training(program, fetches, [feed, feed], device, 1e-9)

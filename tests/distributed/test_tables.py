@@ -12,14 +12,12 @@ import numpy as np
 import pytest
 from mpi_jobs import launch, needs_mpi, shard, succeeds
 from safetensors.numpy import load_file
-from support import ranker, ranker_batch
+from support import FULL, ranker, ranker_batch
 
 import miniflow as mf
 from miniflow import distributed, optimizer
 from miniflow import layers as L
 from miniflow.core.errors import InvalidError, NotFoundError, OutOfRangeError
-
-FULL = bool(os.environ.get("MINIFLOW_TEST_FULL"))
 
 
 def sharding(make, tables=("table",)):
@@ -136,7 +134,7 @@ def job_on_cuda(emulate):
 
 
 @needs_mpi
-@pytest.mark.skipif(not FULL, reason="needs MINIFLOW_TEST_FULL")
+@pytest.mark.slow
 def test_tables_are_sharded_on_cuda_too(cuda):
     succeeds(2, job_on_cuda, sys.modules["cupy"].__name__ != "cupy")
 

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 from checkpoints import FEED, contents, model, operation, rewrite, trained
 from safetensors.numpy import load_file, save_file
-from support import ROOT, run_python
+from support import FULL, ROOT, run_python
 
 import miniflow as mf
 from miniflow import layers as L
@@ -320,7 +320,7 @@ def test_every_op_of_version_1_opens_and_gives_what_it_gave():
     names = [name.removeprefix("result/") for name in scope if name.startswith("result/")]
     executor = mf.Executor(scope=scope, fuse=False)
     executor.explain(program, names, "declare")  # each kernel finds the slots that it reads
-    if os.environ.get("MINIFLOW_TEST_FULL"):  # compiling them all takes long
+    if FULL:  # compiling them all takes long
         feed = {}
         for x in program.feeds:
             lod = [scope[f"lod{level}/{x.name}"].data for level in range(x.lod_level)]

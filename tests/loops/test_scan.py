@@ -1,7 +1,5 @@
 """`scan`: its values and gradients, against PyTorch, NumPy and finite differences."""
 
-import os
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -550,7 +548,7 @@ def test_bad_feeds(change, message):
         Model(decoder, decoder_feed()).run(**change)
 
 
-@pytest.mark.skipif(not os.environ.get("MINIFLOW_TEST_FULL"), reason="runs with MINIFLOW_TEST_FULL=1")
+@pytest.mark.slow
 def test_many_kinds_of_op_in_one_step():
     """Side outputs, rows with several axes, integer inputs, and a built-in cell along a ragged value."""
 
