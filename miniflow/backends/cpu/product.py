@@ -11,14 +11,24 @@ from typing import Any
 import numpy as np
 
 from miniflow.backends.cpu.intrinsics import VECTOR_BYTES, address, prefetch_line
-from miniflow.backends.cpu.sparse_product import by_nonzeros, skipping_pays
+from miniflow.backends.cpu.matrices import (
+    Matrix,
+    element,
+    is_row_major,
+    put,
+    row_major,
+    starting_at,
+    transposed,
+)
 from miniflow.backends.cpu.prefetching import plan_prefetches
+from miniflow.backends.cpu.sparse_product import by_nonzeros, skipping_pays
 from miniflow.jit.body import NumberType, ViewType, simplified, translate
 from miniflow.jit.function import helper
 from miniflow.jit.language import InOut, View, lanes, local
 from miniflow.jit.tree import INT, Routine
 
 ROWS = 6  # of most tiles
+# The rows of a tile are given as a tuple, since a loop over a tuple is unrolled.
 SIX, THREE, TWO, ONE, FOUR = (tuple(range(n)) for n in (ROWS, 3, 2, 1, 4))
 
 
@@ -33,12 +43,10 @@ class Tiling:
     counts: tuple[int, ...]  # of the registers that may hold a row of a sparse product
 
 
-# A matrix is (view, start, step from row to row, step from column to column); where its columns are known
-# to be adjacent, the last is left out. A tile's `rows` are a tuple, so that loops over them are unrolled.
-
-
 @helper
-def multiply(a: Any, b: Any, depth: int, last_row: int, rows: Any, width: int, ahead: Any = None) -> View:
+def multiply(
+    a: Matrix, b: Matrix, depth: int, last_row: int, rows: Any, width: int, ahead: Any = None
+) -> View:
     """The products of some rows of `a` and `width` columns of `b`.
 
     With `ahead`, an address and a step, each iteration also prefetches there.
@@ -50,89 +58,82 @@ def multiply(a: Any, b: Any, depth: int, last_row: int, rows: Any, width: int, a
         if ahead is not None:
             prefetch_line(ahead[0] + k * ahead[1])
         for j in lanes(width):
-            line[j] = b[0][b[1] + k * b[2] + j]
+            line[j] = element(b, k, j)
         for r in rows:
-            x = a[0][a[1] + min(r, last_row) * a[2] + k * a[3]]
+            x = element(a, min(r, last_row), k)
             for j in lanes(width):
                 totals[r * width + j] += x * line[j]
     return totals
 
 
 @helper
-def tile(
-    a: Any,
-    b: Any,
-    out: Any,
-    depth: int,
-    last_row: int,
-    adds: bool,
-    rows: Any,
-    width: int,
-    skip: int,
-    ahead: Any = None,
+def store_tile(
+    totals: View, out: Matrix, last_row: int, adds: bool, rows: Any, width: int, skip: int
 ) -> None:
     """The first `skip` columns belong to the tile before, which has already added to them."""
-    totals = multiply(a, b, depth, last_row, rows, width, ahead)
     if adds:
         for r in rows:
             if r <= last_row:
                 for j in lanes(width):
                     new = -0.0 if float(j) < float(skip) else totals[r * width + j]
-                    out[0][out[1] + r * out[2] + j] += new
+                    put(out, r, j, element(out, r, j) + new)
     else:
         for r in rows:
             if r <= last_row:
                 for j in lanes(width):
-                    out[0][out[1] + r * out[2] + j] = totals[r * width + j]
+                    put(out, r, j, totals[r * width + j])
 
 
 @helper
 def column_of_tiles(
-    a: Any, b: Any, out: Any, rows: int, depth: int, adds: bool, kind: Any, skip: int, ahead: Any
+    a: Matrix, b: Matrix, out: Matrix, rows: int, depth: int, adds: bool, kind: Any, skip: int, ahead: Any
 ) -> None:
     tall, width = kind
     at, step = ahead
     for first in range(0, rows, len(tall)):
-        left, right = (a[0], a[1] + first * a[2], a[2], a[3]), (out[0], out[1] + first * out[2], out[2])
-        if len(tall) < ROWS or rows - first > len(THREE):
-            tile(left, b, right, depth, rows - first - 1, adds, tall, width, skip, (at, step))
+        left, result, last_row = starting_at(a, first, 0), starting_at(out, first, 0), rows - first - 1
+        if len(tall) < ROWS or last_row >= len(THREE):
+            totals = multiply(left, b, depth, last_row, tall, width, (at, step))
+            store_tile(totals, result, last_row, adds, tall, width, skip)
             at += depth * step
         else:
-            tile(left, b, right, depth, rows - first - 1, adds, THREE, width, skip)
+            fewer = multiply(left, b, depth, last_row, THREE, width)
+            store_tile(fewer, result, last_row, adds, THREE, width, skip)
 
 
 @helper
-def narrow_tiles(a: Any, b: Any, out: Any, rows: int, depth: int, adds: bool, width: int, count: int) -> None:
-    """Only `count` of the `width` columns of `b` belong to the result."""
-    spilled = local(ROWS * width)
+def narrow_tiles(a: Matrix, b: Matrix, out: Matrix, shape: Any, adds: bool, width: int) -> None:
+    """For a result that has fewer columns than the narrowest tile's `width`."""
+    rows, columns, depth = shape
+    spilled = local(ROWS * width)  # indexed at run time, which would keep the totals out of registers
     for first in range(0, rows, ROWS):
-        totals = multiply((a[0], a[1] + first * a[2], a[2], a[3]), b, depth, rows - first - 1, SIX, width)
+        totals = multiply(starting_at(a, first, 0), b, depth, rows - first - 1, SIX, width)
         for j in lanes(len(totals)):
             spilled[j] = totals[j]
         for r in range(min(ROWS, rows - first)):
-            at = out[1] + (first + r) * out[2]
-            for j in range(count):
-                out[0][at + j] = out[0][at + j] + spilled[r * width + j] if adds else spilled[r * width + j]
+            for j in range(columns):
+                total = spilled[r * width + j]
+                put(out, first + r, j, element(out, first + r, j) + total if adds else total)
 
 
 @helper
-def pack(b: Any, depth: int, columns: int, panel: View, width: int, narrowest: int) -> None:
+def pack(b: Matrix, depth: int, columns: int, panel: View, width: int, narrowest: int) -> None:
     """Copy some columns of `b` into rows of `width`. If they are too few, the last one repeats."""
-    if b[3] == 1 and columns >= width:
+    if is_row_major(b) and columns >= width:
         for k in range(depth):
             for first in range(0, width, narrowest):
                 for j in lanes(narrowest):
-                    panel[k * width + first + j] = b[0][b[1] + k * b[2] + first + j]
+                    panel[k * width + first + j] = element(row_major(b), k, first + j)
     else:
         for j in range(0, width, len(FOUR)):
             for k in range(depth):
                 for c in FOUR:
-                    panel[k * width + j + c] = b[0][b[1] + k * b[2] + min(j + c, columns - 1) * b[3]]
+                    panel[k * width + j + c] = element(b, k, min(j + c, columns - 1))
 
 
 @helper
 def next_width(columns: int, left: int, tiling: Tiling) -> int:
-    """Of the narrowest kind of tile that takes all `left` columns; or else the widest that fits, up to the usual.
+    """The narrowest tile that takes all `left` columns; or else the widest that fits, up to the usual one.
 
     A tile that is one register wide is slow, so the one before it makes room for two where it can.
     """
@@ -145,29 +146,32 @@ def next_width(columns: int, left: int, tiling: Tiling) -> int:
 
 @helper
 def by_tiles(
-    a: Any, b: Any, out: Any, shape: Any, adds: bool, panel: View, packs: bool, queue: int, tiling: Tiling
+    a: Matrix, b: Matrix, out: Matrix, shape: Any, adds: bool, packs: bool, queue: int, tiling: Tiling
 ) -> None:
+    """One layer of the depth. With `packs`, each column of tiles first copies its part of `b`."""
     rows, columns, depth = shape
-    done, narrowest = 0, tiling.tiles[0][1]
+    view, origin, row_stride, column_stride = b
+    panel, done, narrowest = local(tiling.depth, tiling.tiles[-1][1]), 0, tiling.tiles[0][1]
     # A `b` that was packed beforehand is followed in memory by the panel that is needed next.
-    following = depth * columns * tiling.size if columns == b[2] == tiling.width and not packs else 0
+    following = depth * columns * tiling.size if columns == row_stride == tiling.width and not packs else 0
     while done < columns:
         is_long = rows == 1 and columns - done >= tiling.long and not packs
         width = tiling.long if is_long else next_width(columns, columns - done, tiling)
         start = max(min(done, columns - width), 0)
-        corner, stride = b[1] + start * b[3], b[2]
+        corner, stride = origin + start * column_stride, row_stride
         if packs:
-            pack((b[0], corner, b[2], b[3]), depth, columns - start, panel, width, narrowest)
-            # The panel is reached through `b`, so that one copy of the tiles' code serves both.
-            corner, stride = (address(panel, 0) - address(b[0], 0)) // tiling.size, width
-        right, result = (b[0], corner, stride), (out[0], out[1] + start, out[2])
+            pack(starting_at(b, 0, start), depth, columns - start, panel, width, narrowest)
+            # The panel is reached through `b`'s view, so that one copy of the tiles' code serves both.
+            corner, stride = (address(panel, 0) - address(view, 0)) // tiling.size, width
+        right, result = (view, corner, stride, 1), starting_at(out, 0, start)
         if columns < narrowest:
-            narrow_tiles(a, right, result, rows, depth, adds, narrowest, columns)
+            narrow_tiles(a, right, result, shape, adds, narrowest)
         elif is_long:
-            tile(a, right, result, depth, 0, adds, ONE, tiling.long, done - start)
+            totals = multiply(a, right, depth, 0, ONE, tiling.long)
+            store_tile(totals, result, 0, adds, ONE, tiling.long, done - start)
         else:
             iterations = (rows + len(THREE) - 1) // ROWS * depth
-            ahead = plan_prefetches(queue, iterations, address(b[0], corner) + following, following)
+            ahead = plan_prefetches(queue, iterations, address(view, corner) + following, following)
             for kind in tiling.tiles:
                 if width == kind[1]:
                     column_of_tiles(a, right, result, rows, depth, adds, kind, done - start, ahead)
@@ -175,64 +179,66 @@ def by_tiles(
 
 
 @helper
-def inner_products(a: Any, b: Any, out: Any, shape: Any, adds: bool, tall: bool) -> None:
-    """For an `a` and a `b` that both run along the depth: six sums at a time, or for one row four."""
+def by_layers(a: Matrix, b: Matrix, out: Matrix, shape: Any, adds: bool, queue: int, tiling: Tiling) -> None:
+    """Cut the depth into layers, so that the part of `b` that a column of tiles reads stays in cache."""
     rows, columns, depth = shape
-    downs, acrosses = (TWO, THREE) if tall else (ONE, FOUR)
-    for column in range(0, columns, len(acrosses)):
-        b0, b1, b2, b3 = (
-            b[1] + column * b[3],
-            b[1] + min(column + 1, columns - 1) * b[3],
-            b[1] + min(column + 2, columns - 1) * b[3],
-            b[1] + min(column + 3, columns - 1) * b[3],
-        )
-        for row in range(0, rows, len(downs)):
-            a0, a1 = a[1] + row * a[2], a[1] + min(row + 1, rows - 1) * a[2]
-            s0 = s1 = s2 = s3 = s4 = s5 = 0.0
-            for k in lanes(depth):
-                x, y0, y1, y2 = a[0][a0 + k], b[0][b0 + k], b[0][b1 + k], b[0][b2 + k]
-                s0 += x * y0
-                s1 += x * y1
-                s2 += x * y2
-                s3 += a[0][a1 + k] * y0 if tall else x * b[0][b3 + k]
-                s4 += a[0][a1 + k] * y1 if tall else 0.0
-                s5 += a[0][a1 + k] * y2 if tall else 0.0
-            for r in downs:
-                for c in acrosses:
-                    if row + r < rows and column + c < columns:
-                        at, total = (
-                            out[1] + (row + r) * out[2] + column + c,
-                            (s0, s1, s2, s3, s4, s5)[3 * r + c],
-                        )
-                        out[0][at] = out[0][at] + total if adds else total
+    view, start, row_stride, _ = b
+    # Rows of `b` that lie far apart evict each other: many rows of `a` get a copy, and few get thin layers.
+    far = row_stride > 8 * tiling.width or (row_stride > tiling.width and not row_stride & 127)
+    unaligned = (address(view, start) // tiling.size | row_stride) & (tiling.vector - 1) != 0
+    gains = (far and rows > 4 * ROWS) or (unaligned and rows >= 8 * ROWS)
+    packs = not is_row_major(b) or columns < tiling.tiles[0][1] or gains
+    first, step = 0, 32 if row_stride > 256 and not packs else tiling.depth
+    layers = max((depth + step - 1) // max(step, 1), 1)
+    if layers > 1:  # of equal depth, so that each prefetches the whole of the next
+        step = ((depth - 1) // max(layers, 1) + 8) & -8
+    while first < max(depth, 1):
+        left, right = starting_at(a, 0, first), starting_at(b, first, 0)
+        layer = rows, columns, min(step, depth - first)
+        by_tiles(left, right, out, layer, adds or first > 0, packs, queue, tiling)
+        first += step
 
 
 @helper
-def product(a: Any, b: Any, out: Any, shape: Any, adds: bool, queue: int, tiling: Tiling) -> None:
+def inner_products(a: Matrix, b: Matrix, out: Matrix, shape: Any, adds: bool, tall: bool) -> None:
+    """For an `a` and a `b` that both run along the depth: 2 by 3 sums at a time if `tall`, or else 1 by 4."""
     rows, columns, depth = shape
-    narrowest, along_depth = tiling.tiles[0][1], a[3] == 1 and b[2] == 1 and depth >= 16
+    left, right = row_major(a), row_major(transposed(b))
+    downs, acrosses = (TWO, THREE) if tall else (ONE, FOUR)
+    for c0 in range(0, columns, len(acrosses)):
+        c1, c2, c3 = min(c0 + 1, columns - 1), min(c0 + 2, columns - 1), min(c0 + 3, columns - 1)
+        for r0 in range(0, rows, len(downs)):
+            r1 = min(r0 + 1, rows - 1)
+            s0 = s1 = s2 = s3 = s4 = s5 = 0.0
+            for k in lanes(depth):
+                x = element(left, r0, k)
+                y0, y1, y2 = element(right, c0, k), element(right, c1, k), element(right, c2, k)
+                s0 += x * y0
+                s1 += x * y1
+                s2 += x * y2
+                s3 += element(left, r1, k) * y0 if tall else x * element(right, c3, k)
+                s4 += element(left, r1, k) * y1 if tall else 0.0
+                s5 += element(left, r1, k) * y2 if tall else 0.0
+            for r in downs:
+                for c in acrosses:
+                    if r0 + r < rows and c0 + c < columns:
+                        total = (s0, s1, s2, s3, s4, s5)[3 * r + c]
+                        put(out, r0 + r, c0 + c, element(out, r0 + r, c0 + c) + total if adds else total)
+
+
+@helper
+def product(a: Matrix, b: Matrix, out: Matrix, shape: Any, adds: bool, queue: int, tiling: Tiling) -> None:
+    rows, columns, depth = shape
+    along_depth = is_row_major(a) and is_row_major(transposed(b)) and depth >= 16
+    too_small_to_pack = 8 * rows < depth or 4 * columns < tiling.tiles[0][1]
     if along_depth and rows == 1:
         inner_products(a, b, out, shape, adds, False)
-    elif along_depth and (8 * rows < depth or 4 * columns < narrowest) and rows * depth < 2**16:
+    elif along_depth and too_small_to_pack and rows * depth < 2**16:
         inner_products(a, b, out, shape, adds, True)
-    elif skipping_pays(a, b, shape, tiling.vector, tiling.counts):
-        by_nonzeros(a, b, out, shape, adds, tiling.vector, tiling.counts)
+    elif is_row_major(b) and skipping_pays(a, shape, tiling.vector, tiling.counts):
+        by_nonzeros(a, row_major(b), out, shape, adds, tiling.vector, tiling.counts)
     else:
-        first, panel = 0, local(tiling.depth, tiling.tiles[-1][1])
-        # Rows of `b` that lie far apart evict each other: many rows of `a` get a copy, and few a short step.
-        far = b[2] > 8 * tiling.width or (b[2] > tiling.width and not b[2] & 127)
-        unaligned = (address(b[0], b[1]) // tiling.size | b[2]) & (tiling.vector - 1) != 0
-        gains = (far and rows > 4 * ROWS) or (unaligned and rows >= 8 * ROWS)
-        packs = b[3] != 1 or columns < narrowest or gains
-        step = 32 if b[2] > 256 and not packs else tiling.depth
-        layers = max((depth + step - 1) // max(step, 1), 1)
-        if layers > 1:  # layers of equal depth, so that each prefetches the whole of the next
-            step = ((depth - 1) // max(layers, 1) + 8) & -8
-        while first < max(depth, 1):
-            left, right = (a[0], a[1] + first * a[3], a[2], a[3]), (b[0], b[1] + first * b[2], b[2], b[3])
-            layer = rows, columns, min(step, depth - first)
-            by_tiles(left, right, out, layer, adds or first > 0, panel, packs, queue, tiling)
-            first += step
+        by_layers(a, b, out, shape, adds, queue, tiling)
 
 
 @helper
@@ -255,7 +261,7 @@ def entry(
     left = a, 0, 1 if a_transposed else a_stride, a_stride if a_transposed else 1
     right = b, 0, 1 if b_transposed else b_stride, b_stride if b_transposed else 1
     if rows > 0:
-        product(left, right, (out, 0, out_stride), (rows, columns, depth), adds != 0, queue, tiling)
+        product(left, right, (out, 0, out_stride, 1), (rows, columns, depth), adds != 0, queue, tiling)
 
 
 def routine(dtype: str, tile_bytes: int) -> Routine:

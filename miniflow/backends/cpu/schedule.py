@@ -71,7 +71,7 @@ class CpuSchedule(Schedule):
     def __init__(self, group: Group) -> None:
         super().__init__(group)
         self.copies_sequence_rows = not any(launch.body.effects.can_fail for launch in group.launches)
-        self.work, self.chunks = _shares(group)
+        self.work, self.chunks = _work_and_chunks(group)
         if group.loop:
             self.loop_block = group.rows.derive(_loop_block, group.rows, as_dim(_least_blocks(group)))
             self.chunks = group.rows.derive(_loop_chunks, group.rows, self.loop_block)
@@ -201,7 +201,7 @@ class CpuSchedule(Schedule):
         )
 
 
-def _shares(group: Group) -> tuple[Dim, Dim]:
+def _work_and_chunks(group: Group) -> tuple[Dim, Dim]:
     """A group's work, and the number of its chunks."""
     rows, operands = group.rows, group.operands
     widths = [operand.tensor.width for operand in operands if operand.role.part != "whole"]

@@ -59,9 +59,8 @@ def judge_trial(tuner: int, cost: int) -> None:
         if 20 * mean < 19 * usual:
             poke(tuner + THREADS, peek(tuner + TRIAL_THREADS))
             poke(tuner + COST, mean)
-        lost = (
-            100 * (runs + 1) * (mean - usual) // max(usual, 1)
-        )  # after this many runs, the trial has cost 1%
+        # After so many runs, the trial has cost 1% of the time.
+        lost = 100 * (runs + 1) * (mean - usual) // max(usual, 1)
         poke(tuner + WAIT, min(max(lost, SHORTEST_WAIT), LONGEST_WAIT))
         poke(tuner + SETTLED, peek(tuner + COST))
         poke(tuner + TRIAL_THREADS, 0)
