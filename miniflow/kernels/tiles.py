@@ -12,6 +12,7 @@ TILE_ROWS, TILE_COLUMNS, TILE_DEPTH = 192, 256, 256
 # A tile of a packed product takes a depth of up to WHOLE_DEPTH at once. It then has so few rows that at most
 # WHOLE_ELEMENTS of `x` must stay in the cache.
 WHOLE_DEPTH, WHOLE_ELEMENTS = 2048, 48 * 1536
+LEAST_ROWS = 48  # that a tile needs in order to repay its pass over `y`
 TILE_WORK = 2**17  # multiplications that are worth a tile of their own
 
 
@@ -110,6 +111,8 @@ def _tile_rows(stacks: int, rows: int, columns: int, depth: int, is_packed: int)
         and rows * columns * depth > TILE_WORK * count
     ):
         count *= 2
+    if columns <= TILE_COLUMNS and rows >= 4 * LEAST_ROWS:  # cutting so few columns would read `x` twice
+        count = max(count + (count & 1), 4)
     return max((rows + 6 * count - 1) // (6 * count), 1) * 6
 
 
