@@ -18,7 +18,8 @@ from miniflow.ops.reductions import reduce_sum
 class Joined:
     """Copies of the operations that follow a join. The originals stay, for fetches and test clones.
 
-    Those in `replaced` must not: they update state, as their copies do.
+    A join is a collective that turns an op's result on one shard into its result on all ranks' batches.
+    The caller must remove the originals in `replaced`, since they and their copies update the same state.
     """
 
     def __init__(self, sharding: Sharding, operations: list[Operation]) -> None:
@@ -29,14 +30,15 @@ class Joined:
         for operation in operations:
             if self._follows_a_copy(operation):
                 self._copies[operation] = self._copy(operation)
-                self.replaced += [operation] * operation.updates_state
+                if operation.updates_state:
+                    self.replaced.append(operation)
             local = self._copies.get(operation, operation)
             for output, value in zip(flatten(operation.outputs), flatten(local.outputs), strict=True):
                 if (joined := self._join(operation, local, output, value)) is not output:
                     self.variables[output] = joined
 
     def loss(self, loss: Variable) -> Variable:
-        """A value that is the same on all ranks."""
+        """The loss of the joined batch, which is the same on all ranks."""
         value = self.variables.get(loss, loss)
         if loss not in self.sharding.splits or product(loss.dims).size not in (1, None):
             return value
@@ -54,6 +56,7 @@ class Joined:
         )
 
     def _copy(self, operation: Operation) -> Operation:
+        """Append the same op on the joined inputs. A grad op's copy differentiates its forward op's copy."""
         op: Any = operation.op
         inputs: Slots = {
             slot: [self.variables.get(v, v) for v in flatten({slot: held})]

@@ -45,7 +45,7 @@ class _MadeUpBatch:
         self.trace, self.rng = trace, np.random.default_rng(0)
         self.axes = {batch.variable: batch.axis for batch in trace.batch_axes()}
         self.depths = _depths(trace)
-        self.pieces = {  # an array for each example, or just one
+        self.pieces = {  # an array for each example, or a single one for an input without the batch
             variable: [
                 self._values(variable, length) for length in _LENGTHS[: None if variable in self.axes else 1]
             ]
@@ -78,7 +78,7 @@ class _MadeUpBatch:
 
 
 def _depths(trace: Trace) -> Counter[Dim]:
-    """How many LoD levels lie between each dimension and the examples. Those that must agree have as many."""
+    """How many LoD levels lie between each dimension and the examples. Equal dimensions get equal depths."""
     ragged = [level for v in flatten(trace.operation.inputs) if v.dims for level in v.rows.levels]
     equal = [*trace.agreements, *((level, level.dense) for level in ragged)]
     depths: Counter[Dim] = Counter()

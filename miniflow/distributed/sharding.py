@@ -27,7 +27,7 @@ PADDED_AXIS = {"sequence_pad": 1, "sequence_mask": -1}  # by default as long as 
 class MixingError(InvalidError):
     """An operation whose result depends on which examples are in the batch."""
 
-    refusal: tuple[object, str]  # where, and why
+    refusal: tuple[object, str]  # the op or variable at fault, and the cause
 
 
 def refuse(place: object, cause: str = "this mixes the examples of the batch") -> NoReturn:
@@ -48,7 +48,10 @@ def operations_for(program: Program, targets: list[Variable]) -> list[Operation]
 
 
 class Sharding:
-    """How the values that `targets` need are split among the ranks. Raises for what cannot be joined."""
+    """Finds how each value that `targets` need is split among the ranks, and which ops need a join.
+
+    It raises for an op that mixes examples in a way that no join can mend.
+    """
 
     def __init__(
         self, program: Program, targets: list[Variable], given: dict[Variable, Splits] | None = None
@@ -59,7 +62,7 @@ class Sharding:
         self._per_rank_reductions: dict[Operation, Join] = {}
         self._read = {*targets, *(v for op in self.operations if not op.forward for v in flatten(op.inputs))}
         reached = program.needed([*targets, *(v for op in self.operations for v in flatten(op.outputs))])[1]
-        # Only the values that differ between ranks are keys.
+        # A value is a key if it differs between ranks, even if none of its axes is split.
         self.splits: dict[Variable, Splits] = given or _fed_splits([v for v in program.feeds if v in reached])
         for operation in self.operations:
             self._follow(operation)
@@ -116,7 +119,7 @@ class Sharding:
             refuse(operation, cause)
 
     def _stack(self, operation: Operation, outputs: dict[Variable, Splits]) -> bool:
-        """Whether a `concat` puts parts of the batch end to end. That keeps every row, in another order."""
+        """If a `concat` puts parts of the batch end to end, note its order of rows and return True."""
         out = operation.outputs["Out"]
         axis = axis_of(out, operation.attrs["axis"])
         parts = [(x.dims[axis], self.splits.get(x, {}).get(axis)) for x in operation.inputs["X"]]
@@ -125,6 +128,7 @@ class Sharding:
         return stacks
 
     def _pad_to_longest(self, operation: Operation, outputs: dict[Variable, Splits]) -> None:
+        """Padding to this rank's longest sequence is joined by padding to the longest on any rank."""
         pad_value = operation.inputs.get("PadValue")  # it must be known to be one number, or one row
         if operation.type in PADDED_AXIS and (pad_value is None or -1 not in pad_value.shape):
             out = flatten(operation.outputs)[0]
@@ -198,7 +202,10 @@ def _of_batch(splits: Iterable[Split]) -> bool:
 
 
 def _fed_splits(feeds: list[Variable]) -> dict[Variable, Splits]:
-    """Beside feeds of any size, those of a fixed size are settings, such as class weights."""
+    """The axis of each feed that holds the batch.
+
+    If any feed has a -1, feeds of a fixed shape are taken to be the same on all ranks, such as class weights.
+    """
     open_ended = {
         feed: {0 if feed.lod_level else feed.shape.index(-1): Split()}
         for feed in feeds

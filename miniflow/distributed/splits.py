@@ -13,8 +13,8 @@ from miniflow.core.variable import Variable
 class Split:
     """An axis of which each rank has a part. The joined axis is those parts end to end."""
 
-    per_rank: bool = False  # its parts are meant to be used alone
-    order: Hashable = None  # after a `concat` along it: what was joined. Only equal orders line up.
+    per_rank: bool = False  # each rank's part is meant to be used alone
+    order: Hashable = None  # the parts that a `concat` joined along it. Rows pair up only in equal orders.
     group: int = 1  # each example has a multiple of this many entries
 
 
@@ -27,7 +27,7 @@ class BatchAxis(NamedTuple):
     """An axis of an op's input that holds the batch."""
 
     slot: str
-    variable: Variable  # the stand-in
+    variable: Variable  # the input's stand-in in a `Trace`
     axis: int
     split: Split
 
@@ -40,9 +40,10 @@ def examples_of(dim: Dim) -> Dim:
 
 
 class Trace:
-    """An operation inferred again, on stand-ins that have a new Dim of unknown size for each split axis.
+    """Shows which axes of an operation's outputs come from the split axes of its inputs.
 
-    The real Dims cannot tell: all fixed sizes of 4 are one Dim, and `per_rank` keeps those of its input.
+    It runs the op's inference again, on stand-ins that have a new Dim of unknown size for each split axis.
+    The real Dims would not do: all fixed sizes of 4 are one Dim, and `per_rank` keeps those of its input.
     With `tied`, inputs that share a real Dim share the new one.
     """
 
@@ -92,13 +93,14 @@ class Trace:
         return found
 
     def split(self, dim: Dim) -> Split | None:
+        """How an axis of this size is split, or None if the size is the same on all ranks."""
         if (outermost := examples_of(dim)) in self._splits:
             return self._splits[outermost]
         sources = {split for source in (*dim.sources, *outermost.sources) for split in self._within(source)}
         return None if not sources else PER_RANK if sources == {PER_RANK} else UNEVEN
 
     def _within(self, source: object) -> list[Split]:
-        """The splits that a source of a computed size brings to it."""
+        """The splits of a variable or size from which another size is computed."""
         if isinstance(source, Variable):
             return [*self._axes(source).values()] or [PER_RANK] * (source in self._differing)
         split = self.split(source.dim if isinstance(source, OffsetsOf) else source)  # type: ignore[arg-type]
@@ -111,7 +113,7 @@ class Trace:
         return self._axes(self.outputs[output])
 
     def batch_axes(self) -> list[BatchAxis]:
-        """The inputs' split axes, but for those that are `per_rank` or paired with one that is."""
+        """The inputs' split axes, except those that are `per_rank` or paired with one that is."""
         return [
             BatchAxis(slot, variable, axis, split)
             for slot, held in self.operation.inputs.items()

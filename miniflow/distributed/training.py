@@ -34,7 +34,7 @@ def data_parallel(optimizer: Optimizer, sharded: Sequence[Variable | str] = ()) 
 class DataParallel:
     optimizer: Optimizer
     sharded: Sequence[Variable | str] = ()
-    loss: Variable | None = None  # to fetch, after `minimize`: the loss of the joined batch
+    loss: Variable | None = None  # `minimize` sets it to the loss of the joined batch, which can be fetched
 
     def minimize(self, loss: Variable, parameters: Sequence[Variable | str] | None = None) -> Pairs:
         """Returns (parameter, gradient) pairs, with the gradients of the joined batch."""
@@ -54,6 +54,7 @@ class DataParallel:
             check_uses(program, sharded, [joined, *_updates(program.operations)])
             average = pairs[0][1].producer
             assert average
+            # Every rank then runs the sync and the loss's collectives, whatever it fetches.
             average.inputs["After"] = _sync_first(program), joined
         for operation in copies.replaced:
             program.remove(operation)
@@ -71,7 +72,7 @@ def _table(program: Program, given: Variable | str) -> Parameter:
 
 
 def _with_their_state(program: Program, tables: Collection[Parameter]) -> frozenset[Parameter]:
-    """The tables, and what optimizers keep for each of their rows."""
+    """The tables, and the optimizer state that has a row for each of their rows."""
     return frozenset(
         parameter
         for parameter in program.parameters
@@ -92,13 +93,16 @@ def _check_same_on_all_ranks(
     for variable in state + rates:
         needed = operations_for(program, [variable])
         local = variable in sharding.splits and not any(operation.op is per_rank for operation in needed)
-        # An update is replaced by one from the joined values, which its readers would not get.
+        # An update that needs a join is replaced by a new op, but its readers would still read the old one.
         if local or (variable in read and not sharding.joins.keys().isdisjoint(needed)):
             refuse(variable.producer or variable, "this computes state or a learning rate from the batch")
 
 
 def _averaged(program: Program, pairs: Pairs, tables: Collection[Parameter]) -> Pairs:
-    """The gradients' means over the ranks, which take over their names. A sharded table's has its own op."""
+    """Replace each gradient by its mean over the ranks, under the same name.
+
+    One op averages all gradients of a dtype, but each sharded table's gradient gets an op of its own.
+    """
     means: dict[Variable, Variable] = {}
     shared = [grad for param, grad in pairs if param not in tables]
     buckets = [
