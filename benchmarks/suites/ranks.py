@@ -1,4 +1,4 @@
-"""A training step on two MPI ranks of one machine, against one plain process. Each has one thread.
+"""A training step on two MPI ranks of one machine, against one plain process. Each has one core.
 
 The ranks split each batch in halves. In the "miniflow" column they shard the table, so Ratio is the speed-up.
 The ranker is that of its own suite. The perceptron has dense layers of 256, 512, 512 and 1. "peak memory" is
@@ -31,7 +31,8 @@ from benchmarks.measures import MEMORY, TIME, Measure, Step, high_water_mark
 from benchmarks.suites import ranker
 
 ALONE, UNSHARDED = Side("one process", "miniflow", rival=True), Side("not sharded", "miniflow")
-CYCLE, ROWS_TIMED, LARGE_TABLE = 4, 400_000, [2**20, 128]
+CYCLE, LARGE_TABLE = 4, [2**20, 128]
+SECONDS = 3.0  # of timing for each figure. On a shared host, speed changes from one second to the next.
 
 
 class Job:
@@ -39,7 +40,8 @@ class Job:
 
     def __init__(self, ranks: int, tables: str, arguments: list[str], device: str) -> None:
         mpiexec = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or "mpiexec"
-        self.command = [mpiexec, "-n", str(ranks), sys.executable, "-m", __name__, tables, *arguments]
+        launcher = [mpiexec, "-n", str(ranks), "--bind-to", "core"]
+        self.command = [*launcher, sys.executable, "-m", __name__, tables, *arguments]
 
     def __call__(self) -> list[Any]:
         settings = dict.fromkeys(["MINIFLOW_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
@@ -117,11 +119,19 @@ def timed(step: Step) -> float:
     return (time.perf_counter() - start) / CYCLE
 
 
-def step_time(step: Step, size: int) -> float:
-    return statistics.median(timed(step) for _ in range(max(9, ROWS_TIMED // (CYCLE * size))))
+def step_time(step: Step) -> float:
+    """The median over whole cycles. Rank 0 decides when to stop, so that all ranks take the same steps."""
+    from mpi4py import MPI
+
+    gc.freeze()  # so that collections do not walk what importing and compiling left behind
+    samples: list[float] = []
+    deadline = time.perf_counter() + SECONDS
+    while MPI.COMM_WORLD.bcast(len(samples) < 9 or time.perf_counter() < deadline):
+        samples.append(timed(step))
+    return statistics.median(samples)
 
 
-def bytes_sent(step: Step, size: int) -> float:
+def bytes_sent(step: Step) -> float:
     from miniflow.distributed.world import world
 
     ranks, sent = world(), []
@@ -167,7 +177,7 @@ def work(tables: str, figure: str, model: str, batch: str) -> None:
     else:
         step, changes = {"ranker": ranker_training, "perceptron": perceptron_training}[model](size, rank)
         timed(step)
-        learnt, value = changes()[-1], {"time": step_time, "bytes": bytes_sent}[figure](step, size)
+        learnt, value = changes()[-1], {"time": step_time, "bytes": bytes_sent}[figure](step)
     if values := MPI.COMM_WORLD.gather(value):
         print(json.dumps([max(values), np.asarray(learnt).tolist()]))
 
