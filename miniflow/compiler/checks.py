@@ -43,6 +43,8 @@ def _tests(graph: Graph, operation: Operation) -> Iterator[Call]:
     scratch = set(flatten(operation.inference.side_outputs))  # which may hold an infinity on purpose
     for output in flatten(operation.outputs):
         if output.dtype in FLOATS and output in graph.tensors and output not in scratch:
+            if graph.tensors[output].storage.allows_nan:
+                continue
             tensors = tuple(graph.tensors[variable] for variable in (output, *leaves))
             yield Call(
                 partial(_check, output, leaves, asked_for),

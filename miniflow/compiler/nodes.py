@@ -336,7 +336,9 @@ def dims_of(items: Iterable[object]) -> list[Dim]:
     dims: list[Dim] = []
     for item in items:
         item = item.tensor if isinstance(item, Operand | WithLoD) else getattr(item, "value", item)
-        if isinstance(item, Tensor | Storage):
+        if isinstance(item, Tensor):  # a view of a storage's start needs the memory of all of it
+            dims += item.dims + item.storage.dims
+        elif isinstance(item, Storage):
             dims += item.dims
         elif isinstance(item, Dim | OffsetsOf):
             dims.append(item if isinstance(item, Dim) else item.dim)

@@ -1,9 +1,10 @@
-"""Finds the distinct ids among several lookups' and groups them by the rank that owns their rows.
+"""Finds the distinct ids among several lookups, and groups them by the rank that owns their rows.
 
-A hash table does it in one pass, and takes a third of the time of a sort.
+The ids go into a hash table, which is faster than sorting them.
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from miniflow import jit
 from miniflow.core.dims import ONE, Dim, as_dim, product
@@ -13,11 +14,20 @@ from miniflow.jit.standard import copy
 from miniflow.ops.concat import total
 
 SCRAMBLE = 0x3C6EF372FE94F82B  # odd, and near 2**64 times an irrational number, so products spread evenly
+EMPTY = -1  # in a slot of the hash table
+
+
+class Distinct(NamedTuple):
+    """A batch's distinct ids, grouped by owner. This rank's come first, then the next rank's, and so on."""
+
+    wanted: jit.Tensor  # for each distinct id, its row in its owner's share; the rest is undefined
+    ends: jit.Tensor  # where each owner's group ends in `wanted`
+    numbers: list[jit.Tensor]  # for each lookup, the place in `wanted` of each of its ids
 
 
 def _slot_count(ids: int, height: int) -> int:
     """A slot for every possible id, if that is not many more. Else a power of two that stays half empty."""
-    if height <= 16 * ids:
+    if height <= 8 * ids:
         return height
     slots = 1
     while slots < 2 * ids:
@@ -26,71 +36,63 @@ def _slot_count(ids: int, height: int) -> int:
 
 
 @jit.per_row
-def note_ids(
-    ids: Shared, height: int, slots: SharedOut, distinct: SharedOut, count: SharedOut, places: SharedOut
-) -> None:
-    """Append the new ids to `distinct`, and give each id's place there. A slot holds such a place, or -1."""
-    found, mask = count[0], slots.size - 1
-    for i in range(ids.size):
-        id = ids[i]
-        if slots.size >= height:  # no collisions, and so no branch to mispredict
-            is_new, distinct[found] = slots[id] < 0, id
-            place = found if is_new else slots[id]
-            slots[id], places[i], found = place, place, found + is_new
-        else:
+def insert_ids(ids: Shared, height: int, slots: SharedOut, chosen: SharedOut) -> None:
+    """Put each id in a slot, and note in `chosen` which one that is."""
+    if slots.size >= height:  # each id has its own slot, so the slots list the ids in rising order
+        for i in range(ids.size):
+            id = ids[i]
+            slots[id], chosen[i] = id, id
+    else:
+        mask = slots.size - 1
+        for i in range(ids.size):
+            id = ids[i]
             slot = id * SCRAMBLE >> 31 & mask
-            while slots[slot] >= 0 and distinct[max(slots[slot], 0)] != id:
+            while slots[slot] != EMPTY and slots[slot] != id:
                 slot = slot + 1 & mask
-            if slots[slot] < 0:
-                slots[slot], distinct[found], found = found, id, found + 1
-            places[i] = slots[slot]
-    count[0] = found
+            slots[slot], chosen[i] = id, slot
 
 
 @jit.per_row
 def group_by_owner(
-    distinct: SharedOut, count: Shared, place: tuple[int, int], wanted: SharedOut, ends: SharedOut
+    slots: SharedOut, filled: SharedOut, place: tuple[int, int], wanted: SharedOut, ends: SharedOut
 ) -> None:
-    """A counting sort. Each of `distinct` is replaced by its place in `wanted`."""
+    """A counting sort of the ids in `slots`. Each is then replaced by its place in `wanted`."""
     rank, ranks = place  # compiled in, which makes the divisions cheap
+    count = 0
+    for slot in range(slots.size):  # with no branch to mispredict, but it writes one element too many
+        filled[count] = slot
+        count += slots[slot] != EMPTY
     for turn in range(ranks):
         ends[turn] = 0
-    for i in range(count[0]):
-        ends[(distinct[i] + ranks - rank) % ranks] += 1
+    for i in range(count):
+        ends[(slots[filled[i]] + ranks - rank) % ranks] += 1
     before = 0
     for turn in range(ranks):
         ends[turn], before = before, before + ends[turn]
-    for i in range(count[0]):
-        id = distinct[i]
+    for i in range(count):
+        slot = filled[i]
+        id = slots[slot]
         turn = (id + ranks - rank) % ranks
         at = ends[turn]
-        wanted[at], distinct[i], ends[turn] = id // ranks, at, at + 1
+        wanted[at], slots[slot], ends[turn] = id // ranks, at, at + 1
 
 
 @jit.per_row
-def renumber(place: In, numbers: Shared, out: Out) -> None:
-    out[0] = numbers[place[0]]
+def read_slots(chosen: In, slots: Shared, out: Out) -> None:
+    out[0] = slots[chosen[0]]
 
 
-def distinct_by_owner(
-    ctx: jit.Context, columns: Sequence[jit.Tensor], share: Share
-) -> tuple[jit.Tensor, jit.Tensor, list[jit.Tensor]]:
-    """Three things about ids that were checked. The owners take turns, from this rank on.
-
-    `wanted` starts with each distinct id's row in its owner's share; `ends` says where each owner's rows end
-    there; and each column gets the place in `wanted` of each of its ids.
-    """
+def distinct_by_owner(ctx: jit.Context, columns: Sequence[jit.Tensor], share: Share) -> Distinct:
+    """`columns` has each lookup's ids, which must have been checked against the table's height."""
     size = total([as_dim(1), *(ids.rows for ids in columns)])
-    slots = ctx.temporary([Dim.computed(_slot_count, size, as_dim(share.height))], "int32")
-    distinct, wanted, count, ends = (ctx.temporary([n], "int64") for n in (size, size, 1, share.ranks))
-    places, numbers = ([ctx.temporary([ids.rows], "int64") for ids in columns] for _ in range(2))
-    copy(-1, out=slots)
-    copy(0, out=count)
-    for ids, own in zip(columns, places, strict=True):
-        note_ids(ids, share.height, slots, distinct, count, own, over=ONE, cost=product([ids.rows, 16]))
-    group_by_owner(
-        distinct, count, (share.rank, share.ranks), wanted, ends, over=ONE, cost=product([size, 8])
-    )
-    for own, out in zip(places, numbers, strict=True):
-        renumber(own, distinct, out)
-    return wanted, ends, numbers
+    slot_count = Dim.computed(_slot_count, size, as_dim(share.height))
+    slots = ctx.temporary([slot_count], "int32" if share.height < 2**31 else "int64")
+    filled, wanted, ends = (ctx.temporary([n], "int64") for n in (size, size, share.ranks))
+    chosen, numbers = ([ctx.temporary([ids.rows], "int64") for ids in columns] for _ in range(2))
+    copy(EMPTY, out=slots)
+    for ids, own in zip(columns, chosen, strict=True):
+        insert_ids(ids, share.height, slots, own, over=ONE, cost=product([ids.rows, 16]))
+    group_by_owner(slots, filled, (share.rank, share.ranks), wanted, ends, over=ONE, cost=product([size, 8]))
+    for own, out in zip(chosen, numbers, strict=True):
+        read_slots(own, slots, out)
+    return Distinct(wanted, ends, numbers)

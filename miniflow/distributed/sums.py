@@ -11,7 +11,10 @@ from miniflow.jit.language import LOOKAHEAD, InTurn
 from miniflow.jit.standard import add_rows, copy
 from miniflow.ops.concat import total
 
-TERM_BITS = 11  # a row takes under 2**11 terms, without compensation; an id's others go in a spare row.
+# On one thread, each term is added straight to its id's row. Rounding errors grow with the number of terms,
+# so a row takes at most TERM_MASK of them. An id with more moves on to a spare row, which is added in last.
+# A cursor says where an id's next term goes: it is `row << TERM_BITS | terms already in that row`.
+TERM_BITS = 11
 TERM_MASK = 2**TERM_BITS - 1
 
 
@@ -42,7 +45,7 @@ def add_in_turn(values: In, factor: float, sums: InTurn, targets: Shared, ids: I
 
 
 @jit.per_element
-def unused_row() -> int:
+def first_cursor() -> int:
     return jit.element() << TERM_BITS
 
 
@@ -50,9 +53,9 @@ def unused_row() -> int:
 def choose_targets(
     numbers: Shared, cursors: SharedOut, spares: SharedOut, taken: SharedOut, targets: SharedOut
 ) -> None:
-    """Each term gets its number's cursor, `row << TERM_BITS | earlier terms`.
+    """Give each term the cursor of its id, and advance that cursor.
 
-    `spares` gets the number that each spare row serves.
+    `taken` counts the spare rows in use, and `spares` says which row each of them must be added to.
     """
     for i in range(numbers.size):
         number = numbers[i]
@@ -74,7 +77,7 @@ def _spare_rows(terms: int) -> int:
 
 
 def with_spare_rows(rows: Dim, ids: Sequence[jit.Tensor]) -> Dim:
-    """The most rows that sums for these ids may take."""
+    """`rows`, plus the most spare rows that the sums for these columns of ids can need."""
     return total([rows, Dim.computed(_spare_rows, total([column.rows for column in ids]))])
 
 
@@ -83,9 +86,9 @@ def _difference(first: int, second: int) -> int:
 
 
 def summed(ctx: jit.Context, gradients: Sequence[Terms], rows: Dim, room: Dim, factor: float) -> jit.Tensor:
-    """`factor` times the sum of each number's terms, in so many rows. `room` is `with_spare_rows`.
+    """For each of `rows` distinct ids, `factor` times the sum of its terms. `room` is from `with_spare_rows`.
 
-    Threads need the terms sorted by number. One thread, as where each core runs a rank, is faster without.
+    Several threads must first sort the terms by id. One thread is faster with the batch's own order.
     """
     width, dtype = gradients[0].values.width, gradients[0].values.dtype
     sums = ctx.temporary([room, width], dtype)
@@ -96,7 +99,7 @@ def summed(ctx: jit.Context, gradients: Sequence[Terms], rows: Dim, room: Dim, f
         return sums
     spare_rows = Dim.computed(_difference, room, rows)
     cursors, spares, taken = (ctx.temporary([size], "int64") for size in (rows, spare_rows, 1))
-    unused_row(out=cursors)
+    first_cursor(out=cursors)
     all_targets = [ctx.temporary([terms.numbers.rows], "int64") for terms in gradients]
     copy(0, out=spares)
     copy(0, out=taken)

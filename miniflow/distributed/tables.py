@@ -1,9 +1,10 @@
 """Rewrites a run's operations for a rank that holds only its share of some tables.
 
-A program speaks of whole tables, so that it is the same on any number of ranks. Each plan then gets lookups
-that exchange rows, and updates of the share alone.
+A program is written for whole tables, so that it is the same on any number of ranks. In each plan, lookups
+are replaced by exchanges of rows, and updates are applied to this rank's share alone.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -30,7 +31,7 @@ from miniflow.ops.reductions import reduce_sum
 
 
 def shards_of(program: Program, scope: Scope) -> dict[Variable, Shard]:
-    """The parameters of which a run has a share: those that the scope holds so, or that training divides."""
+    """The tables that are sharded in a run: the scope holds only a share, or the program trains them so."""
     divided = () if program.for_test else program.sharded
     if not (divided or scope.shares):
         return {}
@@ -53,13 +54,13 @@ def shards_of(program: Program, scope: Scope) -> dict[Variable, Shard]:
 
 
 def check_uses(program: Program, tables: Iterable[Parameter], targets: list[Variable]) -> None:
-    """Raise now for what no plan could do, on any number of ranks."""
+    """Raise while the program is built if it needs all rows of a table that will be sharded."""
     shards: dict[Variable, Shard] = {table: Shard(table, Share(0, 1, table.shape[0])) for table in tables}
     OnShares(program, shards, [])(program.needed(targets)[0])
 
 
 def _table_and_ids(operation: Operation) -> tuple[Variable, Variable] | None:
-    """The inputs of an operation that picks rows by id."""
+    """The table and the ids, if the operation is one that picks rows by id."""
     inputs = operation.inputs
     if operation.op is lookup_table:
         return inputs["W"], inputs["Ids"]
@@ -74,16 +75,19 @@ def _with_kernel(
 
 
 class OnShares:
-    """The rewriting of one plan. It raises for any use of a table that would need all of it on one rank."""
+    """Rewrites one plan's operations. It raises for any use that would need a whole table on one rank."""
 
     def __init__(
         self, program: Program, shards: Mapping[Variable, Shard], fetches: Sequence[Variable]
     ) -> None:
         self.program, self.shards, self.fetches, self.ranks = program, shards, fetches, world()
-        self.local: dict[Variable, Variable] = dict(shards)  # each value that has a table's rows: its share
-        self.tables: dict[Variable, Variable] = {table: table for table in shards}  # and which table
+        # Tables, their gradients and their updates have a row for each id. `local` maps each to the variable
+        # that holds this rank's rows of it, and `tables` maps each to its table.
+        self.local: dict[Variable, Variable] = dict(shards)
+        self.tables: dict[Variable, Variable] = {table: table for table in shards}
         self.lookups: dict[Operation, tuple[Variable, Variable]] = {}  # each one's table and ids
-        self.gradients: dict[Operation, list[Operation]] = {}  # of a table: the grad ops that it averages
+        # For the op that averages a table's gradient: the grad ops of the lookups that make up that gradient.
+        self.gradients: dict[Operation, list[Operation]] = {}
         self.rounds: dict[Operation, object] = {}  # lookups with the same value here share an exchange
         self.exchanges: dict[object, Exchange] = {}
         self.done: set[Operation] = set()
@@ -111,7 +115,7 @@ class OnShares:
         ctx.call(self.ranks.meet, "end a step on sharded tables", writes=[])
 
     def _find_gradients(self, average: Operation) -> None:
-        """Note the grad ops of lookups, if these alone make up what is averaged. `average` replaces them."""
+        """If `average` takes a sum of lookups' gradients, note their grad ops. One exchange replaces all."""
         pending, found, sums = [*average.inputs["X"]], [], []
         while pending and len(average.inputs["X"]) == 1:
             operation = pending.pop().producer
@@ -128,8 +132,11 @@ class OnShares:
             self.tables |= {v: table for operation in found + sums for v in flatten(operation.outputs)}
 
     def _find_rounds(self) -> None:
-        """Ids that come from looked-up rows need a later round. A lookup without a gradient needs one of its
-        own, since a lazy optimizer must not see its rows."""
+        """Group each table's lookups into rounds, each of which is one exchange.
+
+        Ids that are computed from looked-up rows need a later round. Lookups without a gradient need a round
+        of their own, since a lazy optimizer must not update their rows.
+        """
         depths: dict[Operation, int] = {}
         for lookup, (table, ids) in self.lookups.items():
             earlier = (depths[op] + 1 for op in self.program.needed([ids])[0] if op in depths)
@@ -160,7 +167,7 @@ class OnShares:
                 self._refuse(divided[0], operation)
 
     def _look_up(self, lookup: Operation) -> None:
-        """The first lookup of a round brings forward what makes the ids of all, and fetches their rows."""
+        """At the first lookup of a round, compute the ids of all its lookups and fetch their rows."""
         if (key := self.rounds[lookup]) not in self.exchanges:
             members = {op: self.lookups[op][1] for op, other in self.rounds.items() if other == key}
             self._add(self.program.needed(members.values())[0])
@@ -179,19 +186,23 @@ class OnShares:
         lookups: list[Operation] = [grad.forward for grad in self.gradients[average]]  # type: ignore[misc]
 
         def declare(ctx: jit.Context) -> None:
-            pairs, parts = [*zip(lookups, ctx.inputs("X"), strict=True)], []
-            for key in dict.fromkeys(self.rounds[lookup] for lookup in lookups):
-                parts += self.exchanges[key].return_gradients(
-                    ctx, [p for p in pairs if self.rounds[p[0]] == key]
-                )
-            ctx.set_sparse(ctx.output("Out"), jit.SparseRows(tuple(parts)))
+            by_round = defaultdict(list)
+            for lookup, gradient in zip(lookups, ctx.inputs("X"), strict=True):
+                by_round[self.rounds[lookup]].append((lookup, gradient))
+            returned = [self.exchanges[key].return_gradients(ctx, own) for key, own in by_round.items()]
+            parts = tuple(part for rows in returned for part in rows.parts)
+            unique = tuple(ids for rows in returned for ids in rows.without_repeats)
+            ctx.set_sparse(ctx.output("Out"), jit.SparseRows(parts, without_repeats=unique))
 
         arriving = tuple(grad.inputs["Out@GRAD"] for grad in self.gradients[average])
         out = self._divide(average.outputs["Out"], self.lookups[lookups[0]][0])
         self.rewritten.append(_with_kernel(average, declare, {"X": arriving}, {"Out": out}))
 
     def _update(self, operation: Operation, divided: list[Variable]) -> None:
-        """An optimizer's op must keep the rows apart, as it would the examples of a batch, or sum them."""
+        """Run an optimizer's op on the share. It must treat each row separately, or sum over all rows.
+
+        The rows are traced through the op as the examples of a batch would be.
+        """
         table = self.tables[divided[0]]
         try:
             trace = Trace(operation, {variable: {0: Split()} for variable in divided}, tied=True)
@@ -215,6 +226,7 @@ class OnShares:
         self.rewritten.append(replace(operation, inputs=inputs, outputs=results))
 
     def _divide(self, variable: Variable, table: Variable) -> Variable:
+        """Make the variable that holds this rank's rows of a value with a row for each of a table's."""
         self.local[variable] = local = variable.like(rows=self.shards[table].rows)
         local.name, local.updates = variable.name, variable.updates and self.local[variable.updates]
         self.tables[variable] = table

@@ -18,9 +18,10 @@ from miniflow.core.scope import Ownership, Scope
 from miniflow.core.shares import Shard, Share, blocks_of
 from miniflow.core.values import dense_array
 from miniflow.core.variable import Parameter, Variable
+from miniflow.distributed.communicator import World
 from miniflow.distributed.saving import joined_blocks
 from miniflow.distributed.tables import shards_of
-from miniflow.distributed.world import World, may_be_a_rank, world
+from miniflow.distributed.world import may_be_a_rank, world
 from miniflow.io.disk import file_error, replacing
 from miniflow.io.records import VERSION, FileRecord, ProgramRecord, Versioned, check_copy, describe, rebuild
 from miniflow.io.tensors import Blocks, TensorFile, in_file_order, write

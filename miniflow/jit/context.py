@@ -27,6 +27,7 @@ class SparseRows:
 
     parts: tuple[tuple[Tensor, Tensor], ...]
     distinct: bool = False  # one part with rising ids, in which a row that repeats an id is zero
+    without_repeats: tuple[Tensor, ...] = ()  # the ids of those parts that have no id twice, in any order
 
 
 class SortedIds(NamedTuple):
@@ -125,6 +126,10 @@ class Context(context.Context[Tensor]):
         """Promise that this kernel writes no element of a tensor twice, so backward need not undo writes."""
         tensor.storage.written_once = True
 
+    def allow_nan(self, tensor: Tensor) -> None:
+        """Say that a NaN or an infinity in this tensor need not be a fault, so `check_nan` passes over it."""
+        tensor.storage.allows_nan = True
+
     def call(
         self,
         function: Callable[..., Any],
@@ -138,6 +143,10 @@ class Context(context.Context[Tensor]):
         waiting to learn whether an earlier `require` failed.
         """
         self._recorder.call(function, *arguments, writes=writes, harmless=harmless)
+
+    def barrier(self) -> None:
+        """Run no later launch at the same time as an earlier one, so that it can reuse that one's memory."""
+        self.call(lambda: None, writes=[])  # no task moves across a call
 
     def sparse(self, tensor: Tensor) -> SparseRows | None:
         """The rows of a sparse input. A kernel that uses the tensor itself gets it dense instead."""

@@ -27,6 +27,7 @@ class Storage:
     source: Any = None  # the variable, array or function that the last four kinds come from
     often_zero: bool = False  # a guess from the body that writes it, which only speed may depend on
     written_once: bool = False  # its kernel's promise that no element is overwritten
+    allows_nan: bool = False  # whether `check_nan` passes over it
 
 
 @dataclass(frozen=True)

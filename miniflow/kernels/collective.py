@@ -1,6 +1,7 @@
 """Kernels that exchange tensors between ranks. CUDA tensors pass through the host."""
 
 from collections.abc import Callable
+from functools import cache
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -12,9 +13,12 @@ from miniflow.core.dims import Dim
 from miniflow.core.dtypes import DTYPES, NUMBERS, Array
 from miniflow.core.lod import Offsets, lengths_of
 from miniflow.core.unnamed import given_name
-from miniflow.distributed.world import World, world
+from miniflow.distributed.communicator import World
+from miniflow.distributed.world import world
 from miniflow.kernels.lookup import merged
 from miniflow.ops import collective as ops
+
+_name_of = cache(str)  # of a dtype: NumPy takes longer to print one than the ranks take to meet
 
 
 def _on_host(device: Device, exchange: Callable[..., None], array: Array, *arguments: Any) -> None:
@@ -25,13 +29,13 @@ def _on_host(device: Device, exchange: Callable[..., None], array: Array, *argum
         array[...] = device.place(host)
 
 
-def _whatever_is_fetched(ctx: jit.Context, out: jit.Tensor) -> None:
-    """Keep the steps that make `out`. Dropping them on some ranks would leave the others waiting."""
+def _always_compute(ctx: jit.Context, out: jit.Tensor) -> None:
+    """Compute `out` even if this rank has no use for it, since the others would be left waiting."""
     ctx.call(lambda _: None, out, writes=[])
 
 
 def _rows_exchange(ctx: jit.Context) -> tuple[World, str]:
-    """The ranks whose rows an op joins, which in a test clone is this one alone, and the op's name."""
+    """The ranks whose rows an op joins, and the name of its output. A test clone joins only its own rows."""
     out = (ctx.operation.forward or ctx.operation).outputs["Out"]
     return World() if ctx.is_test else world(), out.name
 
@@ -49,7 +53,9 @@ def all_gather(ctx: jit.Context) -> None:
         total[...] = sum(ranks.meet(f"count the rows of {name}, with {len(x.rows.levels)} LoD levels", mine))
 
     def gather(mine: Array, joined: Array) -> None:
-        counts = ranks.meet(f"gather {mine.dtype} rows of {list(mine.shape[1:])} for {name}", len(mine))
+        counts = ranks.meet(
+            f"gather {_name_of(mine.dtype)} rows of {list(mine.shape[1:])} for {name}", len(mine)
+        )
         joined[_own_rows(ranks, counts)] = mine
         _on_host(device, ranks.gather, joined, counts)
 
@@ -61,7 +67,7 @@ def all_gather(ctx: jit.Context) -> None:
         lengths = ctx.output(f"Lengths{index}")
         ctx.call(gather_lengths, level.offsets, lengths, writes=[lengths])
     ctx.call(gather, x, out, writes=[out])
-    _whatever_is_fetched(ctx, out)
+    _always_compute(ctx, out)
 
 
 @jit.kernel(ops.all_gather.grad)
@@ -73,7 +79,7 @@ def all_gather_grad(ctx: jit.Context) -> None:
         d_x[...] = device.place(ranks.sum_own(to_host(d_out), counts))
 
     ctx.call(sum_back, ctx.grad("Out"), d_x, writes=[d_x])
-    _whatever_is_fetched(ctx, d_x)
+    _always_compute(ctx, d_x)
 
 
 @jit.kernel(ops.row_offset, DTYPES)
@@ -84,7 +90,7 @@ def row_offset(ctx: jit.Context) -> None:
         out[...] = _own_rows(ranks, ranks.meet(f"find {name}", rows)).start
 
     ctx.call(locate, ctx.input("X").rows, out, writes=[out])
-    _whatever_is_fetched(ctx, out)
+    _always_compute(ctx, out)
 
 
 @jit.kernel(ops.per_rank, DTYPES)
@@ -104,7 +110,7 @@ def padding(ctx: jit.Context) -> None:
 
 
 def _sum(ranks: World, device: Device, x: Array, out: Array) -> None:
-    ranks.meet(f"sum {x.dtype} {list(x.shape)}")
+    ranks.meet(f"sum {_name_of(x.dtype)} {list(x.shape)}")
     out[...] = x
     _on_host(device, ranks.sum, out.reshape(-1))
 
@@ -113,11 +119,11 @@ def _sum(ranks: World, device: Device, x: Array, out: Array) -> None:
 def allreduce_sum(ctx: jit.Context) -> None:
     out = ctx.output("Out")
     ctx.call(_sum, world(), ctx.device, ctx.input("X"), out, writes=[out])
-    _whatever_is_fetched(ctx, out)
+    _always_compute(ctx, out)
 
 
 def _lone_number(x: Array) -> float:
-    """What travels with the roll call, so that a tensor of one element needs no other exchange."""
+    """The value of a tensor of one element. It travels with the roll call, and needs no other exchange."""
     return x.item() if x.size == 1 else 0.0
 
 
@@ -135,8 +141,9 @@ def _weighted_mean(ranks: World, device: Device, x: Array, count: int, out: Arra
 @jit.kernel(ops.c_allreduce_mean)
 def allreduce_mean(ctx: jit.Context) -> None:
     out, count = ctx.output("Out"), ctx.input("Batch").size
+    ctx.allow_nan(ctx.input("X"))  # a rank with an empty batch has NaN for its own mean, which gets no weight
     ctx.call(_weighted_mean, world(), ctx.device, ctx.input("X"), count, out, writes=[out])
-    _whatever_is_fetched(ctx, out)
+    _always_compute(ctx, out)
 
 
 def _weighted_gradient(ranks: World, device: Device, d_out: Array, count: int, d_x: Array) -> None:
@@ -179,7 +186,7 @@ def _average_bucket(
         parts = [bucket[start:stop] for start, stop in bounds]
         for source, part in zip(sources, parts, strict=True):
             xp.multiply(source.reshape(-1), 1 / ranks.size, out=part)
-        ranks.meet(f"average {len(bucket)} dense {bucket.dtype} gradients")
+        ranks.meet(f"average {len(bucket)} dense {_name_of(bucket.dtype)} gradients")
         _on_host(device, ranks.sum, bucket)
         for result, part in zip(results, parts, strict=True):
             result[...] = part.reshape(result.shape)

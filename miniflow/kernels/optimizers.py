@@ -14,7 +14,8 @@ import numpy as np
 from miniflow import jit
 from miniflow.core.dtypes import INTS
 from miniflow.core.op import Op
-from miniflow.jit import In, InOut, Scatter, Shared, SharedOut, finfo, lanes, row
+from miniflow.jit import In, InOut, Scatter, Shared, SharedOut, finfo, lanes, prefetch, row
+from miniflow.jit.language import LOOKAHEAD
 from miniflow.jit.standard import copy
 from miniflow.jit.tensor import WIDE
 from miniflow.kernels.lookup import is_new, merged
@@ -152,6 +153,15 @@ def sgd_rows(grad: In, rate: Shared, param: Scatter) -> None:
         param[j] += factor * grad[j]
 
 
+@jit.per_row
+def sgd_unique_rows(ids: Shared, grad: In, rate: Shared, param: SharedOut) -> None:
+    """No id occurs twice, so the rows need not be sorted first."""
+    prefetch(param, ids[min(row() + LOOKAHEAD, len(ids) - 1)])
+    factor, target = -rate[0], param.row(ids[row()])
+    for j in lanes(len(grad)):
+        target[j] += factor * grad[j]
+
+
 def _condition(ctx: jit.Context) -> jit.Tensor | None:
     return ctx.input("When").reshape() if ctx.has_input("When") else None
 
@@ -180,7 +190,10 @@ def update(ctx: jit.Context, op: Op, rule: Any, *moments: str, has_momentum: boo
         step_all_rows(places, sums, param, m, v, *numbers, attrs)
     elif rule is sgd_rule and not attrs.weight_decay:  # it is linear, so repeated ids need no merging
         for ids, values in rows.parts:
-            sgd_rows(values, numbers[0], param, ids=ids)
+            if ids in rows.without_repeats:
+                sgd_unique_rows(ids, values, numbers[0], param)
+            else:
+                sgd_rows(values, numbers[0], param, ids=ids)
     else:
         step_listed_rows(*merged(ctx, rows, param), param, m, v, *numbers, attrs)
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
+import mmap
+import sys
 import weakref
 from bisect import bisect_left, insort
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from heapq import heappop, heappush
 from itertools import accumulate
@@ -88,12 +91,21 @@ class Arena:
         self.block = None
         for other in self.layouts:
             other.evict()
-        if self.huge_pages and size > HUGE_PAGE // 8:  # NumPy asks for huge pages from 4 MiB on
-            block = self.device.allocate(size + 2 * HUGE_PAGE)
-            self.block = block[-self.device.address(block) % HUGE_PAGE :][:size]
+        # A larger block is always a new mapping, for which NumPy asks for huge pages itself.
+        if self.huge_pages and sys.platform == "linux" and HUGE_PAGE // 8 < size < 16 * HUGE_PAGE:
+            self.block = _in_huge_pages(size)
         else:
             self.block = self.device.allocate(size)
         layout.move_to(self.block)
+
+
+def _in_huge_pages(size: int) -> Array:
+    """A block in a new mapping, since `malloc` would often reuse memory that already has small pages."""
+    pages = mmap.mmap(-1, size + 2 * HUGE_PAGE, mmap.MAP_PRIVATE)
+    with suppress(OSError):  # Linux may be built without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    block = np.frombuffer(pages, np.uint8)
+    return block[-CPU.address(block) % HUGE_PAGE :][:size]
 
 
 class Layout:

@@ -29,9 +29,9 @@ def assert_same_bits_on_all_ranks(arrays):
     assert len(set(MPI.COMM_WORLD.allgather(b"".join(array.tobytes() for array in arrays)))) == 1
 
 
-def assert_matches_one_process(build, optimizer, batches, device="cpu", tolerance=1e-5):
+def assert_matches_one_process(build, optimizer, batches, device="cpu", tolerance=1e-5, **options):
     (alone, _), (shared, loss) = build(optimizer=optimizer), build(optimizer=parallel(optimizer))
-    one, mine = mf.Executor(), mf.Executor(device)
+    one, mine = mf.Executor(), mf.Executor(device, **options)
     for step, batch in enumerate(batches):
         one.run(alone, batch)
         mine.run(shared, shard(batch, step), [loss] * ((step + distributed.rank()) % 2))
@@ -86,6 +86,9 @@ def job_losses():
         assert_matches_one_process(
             partial(regression, loss_of=loss_of), mf.optimizer.SGD, batches, "cpu", 1e-12
         )
+    # In some of these steps a rank has no rows, so its own mean is NaN.
+    plain = partial(regression, loss_of=lambda e, w, fed: L.mean(e))
+    assert_matches_one_process(plain, mf.optimizer.SGD, batches, check_nan=True)
 
 
 @needs_mpi

@@ -87,6 +87,7 @@ OPTIMIZERS = [
     partial(optimizer.Momentum, use_nesterov=True),
     partial(optimizer.Adam, accumulate=3),
     RowwiseAdagrad,
+    optimizer.SGD,
 ]
 
 
@@ -114,6 +115,7 @@ def job_training(threads):
         assert_matches_one_process(many_lookups, OPTIMIZERS[1], batches, [], 1e-10)
     for options in [
         {"fuse": False},
+        {"check_nan": True},
         {"check_bounds": True},
         {"device": "interpreter"},
     ] * FULL:
@@ -292,7 +294,8 @@ def job_evaluating_alone():
 @needs_mpi
 def test_a_rank_does_not_wait_for_ever_to_evaluate():
     status, output = launch(2, job_evaluating_alone)
-    assert status and "waited 0.5 s for the others to look up, as all ranks must, the sharded table" in output
+    waiting = "for the others to look up, as all ranks must, the sharded table"
+    assert status and f"is waiting {waiting}" in output and f"has waited 0.5 s {waiting}" in output
 
 
 def job_memory(directory):
