@@ -212,7 +212,8 @@ class Loops:
             return whole
         if part == "sequence" and place.sequence:
             return whole.row(place.sequence)
-        if place.sequence and (part == "siblings" or (launch.kind == "sequence" and tensor.rows.ragged)):
+        other_lod = launch.kind == "sequence" and tensor.rows.ragged and tensor.rows is not self.group.rows
+        if place.sequence and (part == "siblings" or other_lod):
             return whole.part(*self.bounds(self.symbols.offsets(tensor.rows), place.sequence))
         return whole.row(row) if stop is None else whole.part(row, stop)
 

@@ -156,7 +156,8 @@ class CpuSchedule(Schedule):
                 return
             # A sequence of one number would cost mostly its loops, so it gets a copy without them.
             with b.when(apply("eq", stop - start, 1)) as single:
-                emit(Item(start, start + 1, sequence, whole=True))
+                only = b.let(apply("and", start, 2**62 - 1))  # so that LLVM knows that no sum overflows
+                emit(Item(only, only + 1, sequence, whole=True))
             with b.into(single.otherwise):
                 emit(Item(start, stop, sequence, whole=True))
 
