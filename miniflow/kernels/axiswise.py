@@ -8,11 +8,12 @@ from miniflow.core.dtypes import FLOATS, NUMBERS
 from miniflow.jit import In, Out, Shared, finfo, lanes
 from miniflow.kernels.axes import as_sequences, rows_along
 from miniflow.kernels.linalg import inverse, largest, products
-from miniflow.kernels.softmax import log_softmax
+from miniflow.kernels.softmax import log_softmax, log_softmax_grad
 from miniflow.kernels.top_k import top_k
 from miniflow.ops import axiswise as ops
 
 log_softmax_row = jit.per_row(log_softmax)
+log_softmax_row_grad = jit.per_row(log_softmax_grad)
 
 
 @jit.kernel(ops.log_softmax)
@@ -21,12 +22,22 @@ def log_softmax_kernel(ctx: jit.Context) -> None:
         log_softmax_row(*matrices)
 
 
+@jit.kernel(ops.log_softmax.grad)
+def log_softmax_grad_kernel(ctx: jit.Context) -> None:
+    with rows_along(
+        ctx, [ctx.attr("axis")], [ctx.input("Out"), ctx.grad("Out")], [ctx.grad("X")]
+    ) as matrices:
+        log_softmax_row_grad(*matrices)
+
+
 @jit.per_row
 def running_sum(zero: Shared, x: In, out: Out, reverse: bool) -> None:
+    for j in lanes(len(x)):  # vector loads fetch many cache lines at once, where the sum would wait for each
+        out[j] = x[j]
     total = zero[0]
     for step in range(len(x)):
         j = len(x) - 1 - step if reverse else step
-        total += x[j]
+        total += out[j]
         out[j] = total
 
 

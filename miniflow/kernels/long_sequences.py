@@ -1,15 +1,15 @@
-"""For a GPU: launches that cut very long sequences into pieces, so that the whole GPU can work on one.
+"""Launches that cut very long sequences into pieces, so that a whole GPU, or all threads, can work on one.
 
-Sums by sequence need nothing here: the back end cuts those itself. Softmax and max pooling reduce each
+Sums by sequence need nothing here: the GPU's back end cuts those itself. Softmax and max pooling reduce each
 piece, and then merge a sequence's pieces. In a step without a long sequence, only the merging body is
-launched, and it does what the CPU's kernel does.
+launched, and it takes each sequence whole.
 """
 
 from math import exp
 
 from miniflow import jit
-from miniflow.core.dims import Dim, as_dim
-from miniflow.jit import In, Out, SeqOut, Shared, SharedOut, View, lanes, length, row, sequence
+from miniflow.core.dims import Dim, as_dim, product
+from miniflow.jit import In, Out, SeqOut, Shared, SharedOut, lanes, length, row, sequence
 from miniflow.kernels.maxima import better_in_column, pool_max
 from miniflow.kernels.softmax import highest, reciprocal, shift_for, softmax, softmax_grad
 
@@ -139,17 +139,10 @@ def softmax_grad_in_pieces(ctx: jit.Context, out: jit.Tensor, d_out: jit.Tensor,
     softmax_grad_piece(pieces, all_out, all_d_out, by_sequence, all_d_x, when=any_long)
 
 
-@jit.helper
-def first_maximum(x: View, start: int, stop: int, j: int) -> tuple[float, int]:
-    return better_in_column(x, start + 1, stop, j, x[start, j], start)
-
-
 @jit.per_row
 def max_piece(piece: In, x: Shared, best: Out, at: Out) -> None:
-    start, stop = piece[START], piece[STOP]
-    if start < stop:
-        for j in lanes(len(best)):
-            best[j], at[j] = first_maximum(x, start, stop, j)
+    if piece[START] < piece[STOP]:
+        pool_max(x[piece[START] : piece[STOP]], best, at, 0.0)
 
 
 @jit.per_sequence
@@ -159,14 +152,19 @@ def max_or_merge(x: In, bests: Shared, rows: Shared, out: SeqOut, index: SeqOut,
     else:
         first, last = own_pieces(MAX_PIECE)
         for j in lanes(len(out)):
-            out[j], k = first_maximum(bests, first, last, j)
-            index[j] = rows[k, j] - row()
+            out[j], k = better_in_column(bests, first + 1, last, j, bests[first, j], first)
+            index[j] = (k - first) * MAX_PIECE + rows[k, j]
 
 
-def max_in_pieces(
-    ctx: jit.Context, x: jit.Tensor, out: jit.Tensor, index: jit.Tensor, pad_value: float
+def column_maxima(
+    ctx: jit.Context, x: jit.Tensor, out: jit.Tensor, index: jit.Tensor, pad_value: float = 0.0
 ) -> None:
+    """Declare each sequence's maxima and their rows. A CPU needs pieces only to share a lone sequence."""
+    if ctx.on_host and x.rows.parent.size != 1:
+        pool_max(x, out, index, pad_value)
+        return
     pieces, any_long = _pieces(ctx, x.rows, MAX_PIECE)
     bests, rows = (ctx.temporary([pieces.rows, x.width], dtype) for dtype in (x.dtype, "int64"))
-    max_piece(pieces, x, bests, rows, when=any_long)
-    max_or_merge(x, bests, rows, out, index, pad_value)
+    max_piece(pieces, x, bests, rows, when=any_long, cost=product([MAX_PIECE, x.width]))
+    # A cost keeps it out of fusion. On a CPU, whatever fused with it would run on one thread too.
+    max_or_merge(x, bests, rows, out, index, pad_value, cost=x.width if ctx.on_host else None)

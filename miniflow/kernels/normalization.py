@@ -8,7 +8,7 @@ from miniflow.jit import In, InOut, Out, SeqIn, SeqSum, Shared, finfo, lanes
 from miniflow.jit.standard import copy
 from miniflow.kernels import softmax as helpers
 from miniflow.kernels.axes import as_sequences
-from miniflow.kernels.maxima import pool_max
+from miniflow.kernels.long_sequences import column_maxima
 from miniflow.ops import normalization as ops
 
 
@@ -61,7 +61,7 @@ def softmax(ctx: jit.Context) -> None:
         softmax_row(x, out)
         return
     top, total, index = (ctx.temporary([x.rows.parent, x.width], t) for t in (x.dtype, x.dtype, "int64"))
-    pool_max(x, top, index, 0.0)
+    column_maxima(ctx, x, top, index)
     column_weights(x, top, out, total)
     column_shares(out, total)
 

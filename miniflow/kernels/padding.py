@@ -7,7 +7,7 @@ from miniflow.core.dims import ONE, product
 from miniflow.core.dtypes import DTYPES, INTS
 from miniflow.core.lod import equal_lengths
 from miniflow.jit import In, Out, lanes
-from miniflow.jit.tensor import WIDE
+from miniflow.kernels.logic import less_than
 from miniflow.kernels.positions import count_rows
 from miniflow.kernels.sequence_edit import shift
 from miniflow.ops import padding as ops
@@ -43,18 +43,19 @@ def sequence_unpad_grad(ctx: jit.Context) -> None:
 
 @jit.per_row
 def mask_row(length: In, out: Out) -> None:
+    """Two plain fills, which for a wide row are quicker than 64-bit comparisons."""
     ones = min(max(length[0], 0), len(out))
-    if len(out) < WIDE:
-        for j in lanes(len(out)):
-            out[j] = j < ones
-    else:  # two plain fills, which outrun 64-bit comparisons
-        for j in lanes(ones):
-            out[j] = 1
-        for j in lanes(ones, len(out)):
-            out[j] = 0
+    for j in lanes(ones):
+        out[j] = 1
+    for j in lanes(ones, len(out)):
+        out[j] = 0
 
 
 @jit.kernel(ops.sequence_mask, INTS)
 def sequence_mask(ctx: jit.Context) -> None:
     out = ctx.output("Y").as_rows()
-    mask_row(ctx.input("X").reshape(out.rows), out)
+    lengths = ctx.input("X").reshape(out.rows, 1)
+    if out.narrow:
+        less_than(ctx.constant(range(out.width.size or 0), "int64"), lengths, out=out)
+    else:
+        mask_row(lengths, out)

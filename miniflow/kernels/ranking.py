@@ -1,25 +1,30 @@
 """Kernels for ranking."""
 
-from math import exp
+from math import inf
 
 from miniflow import jit
 from miniflow.core.dtypes import NUMBERS
 from miniflow.jit import In, Out, SeqIn, SeqSum, Siblings, lanes, length, position
 from miniflow.kernels.losses import logistic_loss, logistic_loss_slope
-from miniflow.kernels.softmax import log_softmax, softmax_columns, softmax_columns_grad
+from miniflow.kernels.softmax import log_softmax, log_softmax_grad, softmax_columns, softmax_columns_grad
 from miniflow.kernels.top_k import top_k
 from miniflow.ops import ranking as ops
 
-log_softmax_sequence = jit.per_sequence(log_softmax)
+
+@jit.per_sequence
+def log_softmax_sequence(x: In, out: Out) -> None:
+    if len(x) == 1 and abs(x[0]) < inf:
+        out[0] = 0.0
+    else:
+        log_softmax(x, out)
 
 
 @jit.per_sequence
-def log_softmax_grad(out: In, d_out: In, d_x: Out) -> None:
-    total = 0.0
-    for i in lanes(out.size):
-        total += d_out[i]
-    for i in lanes(out.size):
-        d_x[i] = d_out[i] - exp(out[i]) * total
+def log_softmax_sequence_grad(out: In, d_out: In, d_x: Out) -> None:
+    if len(out) == 1 and out[0] == 0.0:
+        d_x[0] = d_out[0] - d_out[0]  # NaN, if that is not finite
+    else:
+        log_softmax_grad(out, d_out, d_x)
 
 
 @jit.kernel(ops.sequence_log_softmax)
@@ -35,7 +40,7 @@ def sequence_log_softmax(ctx: jit.Context) -> None:
 def sequence_log_softmax_grad(ctx: jit.Context) -> None:
     out, d_out, d_x = ctx.input("Out"), ctx.grad("Out"), ctx.grad("X")
     if out.width.size == 1:
-        log_softmax_grad(out, d_out, d_x)
+        log_softmax_sequence_grad(out, d_out, d_x)
     else:
         softmax_columns_grad(out, d_out, d_x, logarithm=True)
 

@@ -12,7 +12,7 @@ from miniflow.jit.standard import copy
 from miniflow.jit.tensor import MAX_LOCAL
 from miniflow.kernels.axes import as_sequences, rows_along
 from miniflow.kernels.elementwise import divide, multiply
-from miniflow.kernels.maxima import pool_max
+from miniflow.kernels.long_sequences import column_maxima
 from miniflow.kernels.sequence import pool_grad, pool_sum
 from miniflow.kernels.softmax import softmax
 from miniflow.ops import reductions as ops
@@ -92,7 +92,7 @@ def find_extreme(ctx: jit.Context, x: jit.Tensor, out: jit.Tensor, index: jit.Te
         find_extreme(ctx, negated, highest := ctx.temporary(out.dims, out.dtype), index, lowest=False)
         multiply(highest, -1.0, out=out)
     else:
-        pool_max(*as_sequences(x, run, out, index), 0.0)
+        column_maxima(ctx, *as_sequences(x, run, out, index))
 
 
 @jit.kernel(ops.reduce_max, NUMBERS)

@@ -8,7 +8,6 @@ from miniflow import jit
 from miniflow.jit import In, Out, SeqIn, SeqOut, SeqSum, Shared, lanes, length, position, row
 from miniflow.kernels import long_sequences
 from miniflow.kernels.elementwise import multiply
-from miniflow.kernels.maxima import pool_max
 from miniflow.kernels.sequence_matmul import factors, max_of_products, pooled_grads
 from miniflow.kernels.softmax import softmax, softmax_columns, softmax_columns_grad, softmax_grad
 from miniflow.ops import sequence as ops
@@ -71,10 +70,8 @@ def _pool_max(ctx: jit.Context, x: jit.Tensor, out: jit.Tensor, pad_value: float
     index = ctx.output("MaxIndex")
     if x.storage in factors and x.rows is x.storage.dims[0]:
         max_of_products(ctx, *factors[x.storage], out, index, pad_value)
-    elif ctx.on_host:
-        pool_max(x, out, index, pad_value)
     else:
-        long_sequences.max_in_pieces(ctx, x, out, index, pad_value)
+        long_sequences.column_maxima(ctx, x, out, index, pad_value)
 
 
 @jit.kernel(ops.sequence_pool)

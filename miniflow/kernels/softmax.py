@@ -64,6 +64,15 @@ def softmax_grad(out: In, d_out: In, d_x: Out) -> None:
 
 
 @jit.helper
+def log_softmax_grad(out: In, d_out: In, d_x: Out) -> None:
+    total = 0.0
+    for i in lanes(out.size):
+        total += d_out[i]
+    for i in lanes(out.size):
+        d_x[i] = d_out[i] - exp(out[i]) * total
+
+
+@jit.helper
 def add_exactly(total: float, lost: float, term: float) -> tuple[float, float]:
     """One step of Kahan's sum: the new total, and what rounding lost from it."""
     corrected = term + lost

@@ -17,7 +17,9 @@ BATCH = 64  # elements that are skipped together if none is a candidate
 def top_k(x: In, out: Out, indices: Out) -> None:
     k = indices.size
     groups = (3 * k // 2 + WIDE - 1) // WIDE * WIDE  # whole vectors, and enough for a tight threshold
-    if x.size <= min(2 * groups, RUN):
+    if x.size == k == 1:
+        indices[0] = 0
+    elif x.size <= min(2 * groups, RUN):
         sort_run(x, 0, x.size, indices, exceeds)
     elif k:
         positions, values, count = local(RUN + 1, dtype=int), local(RUN, dtype=x.dtype), RUN + 1

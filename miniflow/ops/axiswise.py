@@ -11,12 +11,7 @@ from miniflow.core.grad import GradContext, Grads
 from miniflow.core.inference import side_outputs
 from miniflow.core.op import op
 from miniflow.core.variable import Variable
-from miniflow.ops.activations import exp
-from miniflow.ops.checks import (
-    Positive,
-    axis_within_rows,
-    same_dtype,
-)
+from miniflow.ops.checks import Positive, axis_within_rows, same_dtype, twin
 
 
 @op
@@ -27,9 +22,8 @@ def log_softmax(x: Variable, axis: int = -1) -> Variable:
     return x.like()
 
 
-@log_softmax.grad_maker
-def _(g: GradContext) -> Grads:
-    return {"X": g.grad() - exp(g.output()) * g.grad().sum(g.attr("axis"), keepdims=True)}
+# Not derived: it need not find the maximum again.
+log_softmax.grad_maker(twin("Out"))
 
 
 @op(promote="int64")

@@ -163,6 +163,24 @@ def test_long_sums_do_not_drift(shape):
     assert_allclose(mean, 0.1, rtol=2e-6)
 
 
+def test_extremes_of_long_columns(device):
+    x = normal(1700, 3)
+    x[[600, 1100], 0], x[[1650, 1699], 1] = 9, NAN  # in different pieces, and in the last
+    out, d_x = value_and_grads(lambda x: x.max(0), x, device=device)
+    assert_array_equal(out, x.max(0))
+    assert_array_equal(d_x, np.arange(1700)[:, None] == x.argmax(0))
+
+
+@pytest.mark.parametrize(("step", "width"), [(2, 64), (3, 111)])
+def test_strided_columns_of_wide_rows(step, width, device):
+    x, expected = normal(5, width), np.zeros((5, width), "float32")
+    first, last = np.s_[:, ::step], np.s_[:, step - 1 :: step]
+    expected[first], expected[last] = x[last], x[first]
+    out, d_x = value_and_grads(lambda x: x[first] * x[last], x, device=device)
+    assert_array_equal(out, x[first] * x[last])
+    assert_array_equal(d_x, expected)
+
+
 def test_every_transpose(device):
     x = normal(2, 3, 4, 19)
     for perm in permutations(range(4)):
