@@ -32,6 +32,7 @@ class Recomputer:
         self.read_by_python: set[Storage] = set()  # these must be stored in any case
         self.read_across: set[Storage] = set()  # and so must these, as a launch needs more than its own rows
         self.order: dict[Node, int] = {}
+        self.in_commit = False  # whether the group that is being rewritten writes state
         for node in ungrouped(graph.nodes):
             self.order[node] = len(self.order)
             for storage in node.writes:
@@ -47,6 +48,7 @@ class Recomputer:
     def rewritten(self, original: Group) -> Group:
         """`here` maps each value that is at hand in the current phase to the storage that holds it."""
         group, rewritten = Group([*original.launches]), list[Launch]()
+        self.in_commit = commits(original)
         for phase in original.phases():
             # A group that works on blocks keeps its values in cache, so it makes each of them only once.
             if not (rewritten and original.has_blocks):
@@ -101,11 +103,11 @@ class Recomputer:
             return None
         if launch.kind == "block" and not group.has_blocks:
             return None
-        if group.items == "ids" and launch.needs_lod:
+        if launch.needs_lod and group.items == "ids":
             keys = group.launches[-1].order[0]
             if not self.sizes.lods.same(keys.rows, launch.rows):
                 return None
-        if commits(group) and launch.body.effects.can_fail:
+        if self.in_commit and launch.body.effects.can_fail:
             return None
         return launch if all(self.unchanged(read, launch, group) for read in launch.reads) else None
 
@@ -124,7 +126,7 @@ class Recomputer:
         writers = self.writers[read]
         if read.kind != "state":
             return all(self.order[writer] < self.order[launch] for writer in writers)
-        if not (writers and commits(group)):
+        if not (writers and self.in_commit):
             return True
         # An operation gets no snapshot of the state that it updates itself.
         own = read in group.writes or any(
