@@ -107,10 +107,10 @@ class Recorder:
         function: Function,
         args: Sequence[Any],
         out: Any = None,
-        over: Dim | None = None,
+        over: Dim | int | None = None,
         ids: Tensor | SortedIds | None = None,
-        when: Dim | None = None,
-        unless: Dim | None = None,
+        when: Dim | int | None = None,
+        unless: Dim | int | None = None,
         cost: Dim | int | None = None,
     ) -> None:
         """The launch runs `over` these rows, or else over those of its first ragged tensor, or of its first.
@@ -122,7 +122,8 @@ class Recorder:
         dtypes = [value.dtype for value in (*args, *outputs) if isinstance(value, Tensor)]
         real = next((dtype for dtype in dtypes if dtype in FLOATS), "float64")
         given = [_argument(function, *pair, real) for pair in zip(parameters.values(), args, strict=True)]
-        condition = (when, True) if when else (unless, False) if unless else None
+        size = unless if when is None else when
+        condition = None if size is None else (as_dim(size), when is not None)
         if function.kind == "element":
             if any(outputs):
                 self._launch_elements(function, given, outputs, real, condition)
@@ -132,9 +133,10 @@ class Recorder:
         if has_outputs and not any(operand.role.writes for operand in operands):
             return
         own = [operand.tensor.rows for operand in operands if operand.role.part == "own"]
-        if not (own or over):
+        if not own and over is None:
             raise CompileError(f"{function.name} has no In or Out tensor to take its rows from; pass over=")
-        rows, kind = over or max(own, key=lambda dim: dim.ragged), function.kind
+        rows = max(own, key=lambda dim: dim.ragged) if over is None else as_dim(over)
+        kind = function.kind
         body = self._translated(function, [_type_of(argument, operands, kind) for argument in given], real)
         arguments = _run_time([*with_dims(body, given)])
         launch = Launch(body, kind, rows, arguments, real, self.operation, when=condition)  # type: ignore[arg-type]
@@ -270,8 +272,11 @@ def _argument(function: Function, parameter: inspect.Parameter, value: Any, real
     if isinstance(value, Tensor) and kind != "element":
         raise CompileError(f"annotate {name} with how it uses its tensor, such as In or Out")
     if isinstance(value, Dim | int | float) and not isinstance(value, bool):
-        return Number(value, real if role is float or isinstance(value, float) else "int64")
-    return value
+        dtype = real if role is float or isinstance(value, float) else "int64"
+        if dtype == "int64" and isinstance(value, int) and not -(2**63) <= value < 2**63:
+            raise CompileError(f"{name} is {value}, which does not fit an integer of 64 bits")
+        return Number(value, dtype)
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _run_time(given: list[Any]) -> tuple[Operand | Number | None, ...]:

@@ -92,7 +92,7 @@ class CallTranslator(ExpressionTranslator):
             raise CompileError(
                 f"`{name}` cannot be called here; mark a function of your own with @jit.helper"
             )
-        if function is int and isinstance(args[0], float) and math.isfinite(args[0]):
+        if function is int and args and isinstance(args[0], float) and math.isfinite(args[0]):
             return cast(args[0], INT)
         if not any(isinstance(arg, Expr | Window) for arg in args):
             return function(*args)

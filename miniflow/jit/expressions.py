@@ -138,6 +138,10 @@ class ExpressionTranslator:
             case ast.UnaryOp(ast.USub(), operand):
                 value = self.number(self.value(operand))
                 return compute(self.b, "neg", value) if isinstance(value, Expr) else -value
+            case ast.UnaryOp(ast.UAdd(), operand):
+                return self.binary(ast.Mult(), 1, self.number(self.value(operand)))
+            case ast.UnaryOp(ast.Invert(), operand):
+                return self.binary(ast.BitXor(), -1, self.value(operand))
             case ast.UnaryOp(ast.Not(), operand):
                 value = self.truth(self.value(operand))
                 return apply("not", value) if isinstance(value, Expr) else not value

@@ -11,6 +11,7 @@ import miniflow as mf
 from miniflow import jit
 from miniflow import layers as L
 from miniflow.jit import In, InOut, Out, lanes
+from miniflow.jit.standard import copy
 from miniflow.jit.tensor import Tensor
 
 
@@ -382,3 +383,28 @@ def test_a_message_that_require_could_not_format_is_refused(message):
 
     with pytest.raises(mf.MiniflowError, match=r"test_edge_cases.py:\d+, in checked: the message"):
         each(checked, np.float32([-1]))
+
+
+def test_the_sizes_of_a_launch_may_be_plain_integers():
+    @jit.per_row
+    def add(out: InOut, term: float):
+        out[0] += term
+
+    def declare(x, out):
+        copy(x, out=out)
+        add(out, 10, when=1, over=2)
+        add(out, 100, when=0)
+        add(out, 1000, unless=0)
+
+    assert run(declare, np.float32([1, 2])).tolist() == [1011, 1012]
+
+
+def test_unary_operators_on_a_numpy_scalar_that_changes():
+    def body(x, n):
+        for _ in range(2):
+            n = ~n * 2
+        return +x + n
+
+    assert each(body, np.float32([0.5]), np.int64(3)).tolist() == [body(0.5, 3)]
+    with pytest.raises(mf.MiniflowError, match=r"'n' of body is .* 64 bits"):
+        each(body, np.float32([0.5]), 2**70)
