@@ -105,6 +105,8 @@ class MPIWorld(World):
         self._mpi, self._comm = mpi, mpi.COMM_WORLD.Dup()  # apart from the user's own messages
         self.rank, self.size, self.local_rank = self._comm.rank, self._comm.size, local_rank
         self._unfinished: list[tuple[Any, ...]] = []  # requests in progress, with their buffers
+        # Set once this rank has given up waiting. MPI cannot withdraw its roll call, so the job cannot go on.
+        self._timeout: RankError | None = None
         # MPI deletes this attribute when the user finalizes it. At exit it would be too late for Python.
         key = mpi.Comm.Create_keyval(delete_fn=lambda *_: self._leave())
         mpi.COMM_SELF.Set_attr(key, True)
@@ -140,7 +142,8 @@ class MPIWorld(World):
             flush=True,
         )
         if not self._finish(patience - quiet):
-            raise RankError(f"rank {self.rank} has waited {patience:g} s {waiting}")
+            self._timeout = RankError(f"rank {self.rank} has waited {patience:g} s {waiting}")
+            raise self._timeout
 
     def _answers(self, packed: bytearray) -> list[tuple[Any, ...]]:
         """The purposes, numbers and values in a finished roll call. Raises a failed rank's error."""
@@ -161,7 +164,7 @@ class MPIWorld(World):
         return error
 
     def give_up(self, error: Exception) -> None:
-        if isinstance(error, RankError) or hasattr(error, "from_rank"):  # all ranks have raised it already
+        if isinstance(error, RankError) or hasattr(error, "from_rank"):  # the others have no need to be told
             return
         text = f"{type(error).__name__} {error}".encode(errors="replace")[:_ERROR_BYTES]
         self._post(_ANSWER.pack(_FAILED, 0, 0.0))
@@ -170,6 +173,8 @@ class MPIWorld(World):
 
     def _leave(self) -> None:
         """Tell every roll call that this rank has ended, until all ranks have."""
+        if self._timeout:
+            self._comm.Abort(1)
         while True:
             packed = self._post(_ANSWER.pack(_ENDED, 0, 0.0))
             self._finish()
@@ -180,6 +185,8 @@ class MPIWorld(World):
     def meet_with(
         self, purpose: str, number: int, value: float, patience: float = math.inf
     ) -> tuple[list[int], list[float]]:
+        if self._timeout:
+            raise RankError(f"the job cannot go on, since {self._timeout}")
         packed = self._post(_ANSWER.pack(zlib.crc32(purpose.encode()), number, value))
         self._wait_to(purpose, patience)
         purposes, numbers, values = self._answers(packed)

@@ -287,12 +287,14 @@ def job_evaluating_alone():
     executor.run(program, bag_batch(0))
     distributed.world.JOIN_SECONDS = 0.5
     if distributed.rank() == 0:
-        executor.run(test, bag_batch(0), "logits")
+        with pytest.raises(mf.MiniflowError):
+            executor.run(test, bag_batch(0), "logits")
     MPI.COMM_WORLD.Barrier()
+    executor.run(program, bag_batch(0))
 
 
 @needs_mpi
-def test_a_rank_does_not_wait_for_ever_to_evaluate():
+def test_a_rank_does_not_wait_for_ever_to_evaluate_and_the_job_then_ends():
     status, output = launch(2, job_evaluating_alone)
     waiting = "for the others to look up, as all ranks must, the sharded table"
     assert status and f"is waiting {waiting}" in output and f"has waited 0.5 s {waiting}" in output
