@@ -141,6 +141,8 @@ class VariableTranslator(CallTranslator):
 
     def assign(self, target: ast.expr, value: Any) -> None:
         match target:
+            case ast.Name("_") if not self.count([self.function.definition], ast.Load)["_"]:
+                pass  # a placeholder, which may take values of any kind in turn
             case ast.Name(name):
                 self.bind(name, value)
             case ast.Tuple(targets):

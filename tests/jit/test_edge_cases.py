@@ -408,3 +408,14 @@ def test_unary_operators_on_a_numpy_scalar_that_changes():
     assert each(body, np.float32([0.5]), np.int64(3)).tolist() == [body(0.5, 3)]
     with pytest.raises(mf.MiniflowError, match=r"'n' of body is .* 64 bits"):
         each(body, np.float32([0.5]), 2**70)
+
+
+def test_an_underscore_discards_values_of_any_kind():
+    @jit.per_row
+    def body(x: In, out: Out):
+        view, _ = x, 1
+        for j in range(len(x)):
+            _, term = x, 2.0
+            out[j] = view[j] + term
+
+    assert run(body, np.float32([[1, 2]])).tolist() == [[3, 4]]
