@@ -10,9 +10,9 @@ from miniflow import jit
 from miniflow.compiler.nodes import Loop
 from miniflow.core.dims import Dim, product
 from miniflow.core.dtypes import DTYPES
-from miniflow.core.lod import Offsets
 from miniflow.jit import In, Out, SeqIn, Shared, SharedOut, Sum, View, length, position, require, row
 from miniflow.jit.standard import copy
+from miniflow.kernels.lookup import first_value
 from miniflow.kernels.loops import declare_step, seeds_at, slot
 from miniflow.kernels.steps import Selection, repeating
 from miniflow.ops import loops as ops
@@ -96,10 +96,6 @@ def _same(size: int) -> int:
     return size
 
 
-def _only(counts: Offsets) -> int:
-    return counts[0]
-
-
 @jit.kernel(ops.beam_search, DTYPES)
 def beam_search(ctx: jit.Context) -> None:
     body, beam_size, start_id, end_id = map(ctx.attr, ("step", "beam_size", "start_id", "end_id"))
@@ -137,7 +133,7 @@ def beam_search(ctx: jit.Context) -> None:
         note(parents, ids, time, all_parents, all_ids, steps)
         for value, state in zip([*chosen, best, next_sizes], [*states, scores, sizes], strict=True):
             copy(value, out=state)
-        repeat.more = Dim.computed(_only, live_count)
+        repeat.more = Dim.computed(first_value, live_count)
 
     length_if_found(*by_source(sizes, scores), out=lengths)
     found = ctx.output("Scores")

@@ -36,7 +36,8 @@ def lookup_table(ctx: jit.Context) -> None:
 def lookup_table_grad(ctx: jit.Context) -> None:
     ids, rows = _by_id(ctx.input("Ids"), ctx.grad("Out"), ctx.grad("W"))
     if ctx.attr("padding_idx") >= 0:
-        unless_padding(rows, ids, ctx.attr("padding_idx"), out=(rows := ctx.temporary(rows.dims, rows.dtype)))
+        given, rows = rows, ctx.temporary(rows.dims, rows.dtype)
+        unless_padding(given, ids, ctx.attr("padding_idx"), out=rows)
     ctx.set_sparse(ctx.grad("W"), ctx.sparse_rows(ids, rows, ctx.grad("W").rows))
 
 
@@ -59,6 +60,7 @@ def place_keys(ids: In, first: int, keys: SharedOut) -> None:
 
 @jit.per_row
 def number_runs(keys: Shared, distinct: SharedOut, numbers: SharedOut, count: SharedOut) -> None:
+    """List the distinct ids of sorted keys, count them, and give each key's row the slot of its id."""
     last, id = -1, -1
     for i in range(len(keys)):
         last, id = last + (keys[i] >> ROW_BITS != id), keys[i] >> ROW_BITS
@@ -66,19 +68,24 @@ def number_runs(keys: Shared, distinct: SharedOut, numbers: SharedOut, count: Sh
     count[0] = last + 1
 
 
-def _first(values: Array) -> int:
+def first_value(values: Array) -> int:
+    """A size function, for a size that a launch has counted."""
     return values[0]
 
 
 @jit.per_row
 def find_slot(ids: In, keys: Shared, height: int, slot: Out) -> None:
-    """The place of the id's first key; or if keys outnumber rows, its row. The lowest id gets slot 0."""
+    """An id's slot on a GPU: the position of its first key, or the id itself if keys outnumber rows.
+
+    The lowest id always gets slot 0.
+    """
     first = count_below(keys, keys.size, ids[0] << ROW_BITS, 0)
     slot[0] = ids[0] if keys.size > height and first else first
 
 
 @jit.per_row
 def id_of_slot(keys: Shared, height: int, ids: Out) -> None:
+    """The inverse of `find_slot`. A spare slot repeats the id before it."""
     key = row()
     if keys.size > height:
         key = max(count_below(keys, keys.size, row() << ROW_BITS | ROW_MASK, 0) - 1, 0)
@@ -111,13 +118,16 @@ def merged(ctx: jit.Context, rows: jit.SparseRows, table: jit.Tensor) -> tuple[j
     if ctx.on_host:
         count = ctx.temporary([1], "int64")
         number_runs(keys, distinct, numbers, count, over=ONE, cost=product([keys.rows, 16]))
-        distinct = distinct.reshape(Dim.computed(_first, count))
+        distinct = distinct.reshape(Dim.computed(first_value, count))
     else:
         distinct = distinct.reshape(keys.rows.derive(_fewer, keys.rows, table.rows))
         id_of_slot(keys, table.rows, distinct)
     copy(0.0, out=(sums := ctx.temporary([distinct.rows, table.width], table.dtype)))
     for (ids, values), first in zip(rows.parts, starts, strict=False):
         slots = ctx.temporary([values.rows], "int64")
-        take_rows(numbers, slots, first) if ctx.on_host else find_slot(ids, keys, table.rows, slots)
+        if ctx.on_host:
+            take_rows(numbers, slots, first)
+        else:
+            find_slot(ids, keys, table.rows, slots)
         add_rows(values, sums, ids=SortedIds(slots, keys) if len(rows.parts) == 1 else slots)
     return distinct, sums

@@ -92,7 +92,8 @@ def find_extreme(ctx: jit.Context, x: jit.Tensor, out: jit.Tensor, index: jit.Te
         find_extreme(ctx, negated, highest := ctx.temporary(out.dims, out.dtype), index, lowest=False)
         multiply(highest, -1.0, out=out)
     else:
-        column_maxima(ctx, *as_sequences(x, run, out, index))
+        x, out, index = as_sequences(x, run, out, index)
+        column_maxima(ctx, x, out, index)
 
 
 @jit.kernel(ops.reduce_max, NUMBERS)
