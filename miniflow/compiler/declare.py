@@ -6,7 +6,7 @@ from functools import cache
 from miniflow.compiler.gradients import Backward, Forward, Slots
 from miniflow.compiler.graph import Graph
 from miniflow.compiler.launches import Recorder
-from miniflow.compiler.nodes import Agreement, Call, Copy, Demand, Node, WithLoD
+from miniflow.compiler.nodes import Agreement, Call, Copy, Demand, Launch, Node, WithLoD
 from miniflow.core.context import ExecutionContext
 from miniflow.core.device import Device
 from miniflow.core.dims import Dim
@@ -172,11 +172,17 @@ class _Declaration:
         given = {slot: inputs[slot] for slot in operation.forward.inputs}
         separate, forward = _separated(given), self.forwards.get(operation.forward)
         fits = forward and (forward.kernel, forward.inputs) == (kernel.forward, separate)
+        known: dict[Storage, Storage] = {}
         if not (forward and fits and forward.among is self.nodes):
             made = {slot: [Tensor.new(v.dims, v.dtype)] for slot, v in operation.forward.outputs.items()}
             forward = self.launch(kernel.forward, operation.forward, separate, made)
-        backward = Backward(forward, self.recorder, self.derive)
+            known = _known_results(forward, inputs)
+        backward, start = Backward(forward, self.recorder, self.derive), len(self.recorder.nodes)
         backward.declare(inputs, outputs)
+        self.recorder.nodes[start:] = [
+            node.with_storages(known) if isinstance(node, Launch) else node
+            for node in self.recorder.nodes[start:]
+        ]
         for nodes in (self.nodes, self.recorder.nodes) if backward.rewritten else ():
             nodes[:] = [new for node in nodes for new in backward.rewritten.get(node, [node])]
 
@@ -207,6 +213,17 @@ class _Declaration:
 
         arguments = (*(WithLoD(t, True) for t in read), *(WithLoD(t, False) for t in written))
         return Call(run, arguments, [t.storage for t in read], [t.storage for t in written], operation)
+
+
+def _known_results(forward: Forward, inputs: Slots) -> dict[Storage, Storage]:
+    """For the results of a per-element kernel that was declared again: where its grad op was given them.
+
+    The gradient reads those instead. So a loop's step saves the result of `tanh`, and not its argument too.
+    """
+    if len(forward.nodes) != 1 or not (isinstance(launch := forward.nodes[0], Launch) and launch.shape):
+        return {}
+    made = {held[0].storage: slot for slot, held in forward.outputs.items() if slot in inputs}
+    return {storage: inputs[slot][0].storage for storage, slot in made.items() if storage in launch.writes}
 
 
 def _separated(inputs: Slots) -> Slots:

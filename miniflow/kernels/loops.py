@@ -92,7 +92,7 @@ def scan(ctx: jit.Context) -> None:
         def read(variable: Variable) -> None:
             if x := unread.pop(variable, None):
                 tensors[variable] = steps.temporary(x)
-                take_row(at, x, tensors[variable])
+                take_row(at, x, tensors[variable], steps.onward)
 
         def write(variable: Variable) -> None:
             for name in slots.pop(variable, ()):
@@ -100,7 +100,7 @@ def scan(ctx: jit.Context) -> None:
                 if (value := tensors[variable]) in stacked:
                     ctx.alias(name, stacked[value])
                 else:
-                    put_row(at, value, stacked.setdefault(value, ctx.output(name)))
+                    put_row(at, value, stacked.setdefault(value, ctx.output(name)), steps.onward)
 
         for variable in inputs:
             write(variable)

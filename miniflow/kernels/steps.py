@@ -12,19 +12,24 @@ from miniflow import jit
 from miniflow.compiler.nodes import Loop, Repeat, Running
 from miniflow.core.dims import Dim
 from miniflow.core.lod import Lengths, Offsets, length_at
-from miniflow.jit import In, Out, SeqIn, SeqOut, Shared, SharedOut, length, position, row, sequence
+from miniflow.jit import In, Out, SeqIn, SeqOut, Shared, SharedOut, length, position, prefetch, row, sequence
 from miniflow.jit.standard import ROW_BITS, ROW_MASK
 from miniflow.kernels.concat import put
 from miniflow.kernels.positions import first_row
 
 
 @jit.per_row
-def take_row(index: In, whole: Shared, out: Out) -> None:
+def take_row(index: In, whole: Shared, out: Out, onward: int | None = None) -> None:
+    """In a loop, the next step's row lies `onward` from this one, and is prefetched."""
+    if onward is not None:
+        prefetch(whole, index[0] + onward)
     put(whole.row(index[0]), 0, out)
 
 
 @jit.per_row
-def put_row(index: In, value: In, whole: SharedOut) -> None:
+def put_row(index: In, value: In, whole: SharedOut, onward: int | None = None) -> None:
+    if onward is not None:
+        prefetch(whole, index[0] + onward)
     put(value, 0, whole.row(index[0]))
 
 
@@ -117,6 +122,7 @@ class Steps(Selection):
 
     def __init__(self, ctx: jit.Context, rows: Dim, reverse: bool, backward: bool = False) -> None:
         longest, self.direction = rows.longest, -1 if reverse else 1
+        self.onward = -self.direction if backward else self.direction  # from one step's row to the next one's
         keys, starts, numbers, lengths, origins = (
             ctx.temporary([rows.parent.dense], "int64") for _ in range(5)
         )

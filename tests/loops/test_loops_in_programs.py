@@ -63,6 +63,15 @@ def test_an_input_that_the_step_ignores_gets_no_gradient():
         assert [parameter.name for parameter, _ in mf.append_backward(L.mean(last))] == ["start"]
 
 
+def test_a_step_saves_the_result_of_tanh_and_not_its_argument():
+    with mf.Program() as program:
+        x = mf.data("x", [-1, H], lod_level=1)
+        last, _ = L.scan(lambda h, row: (L.tanh(h + row) * 2, row), L.fill_constant([1, H], 0), x)
+        (gradient,) = mf.gradients(last.sum(), x)
+    listing = mf.Executor().explain(program, [gradient], "mark_private")
+    assert "Saved.tanh" in listing and "Saved.elementwise_add" not in listing
+
+
 def test_inference_keeps_no_rows_for_backward():
     program, _, states = model()
     assert mf.Executor().explain(program.prune(states), states, "mark_private").count("launch put_row") == 1
