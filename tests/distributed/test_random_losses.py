@@ -1,6 +1,7 @@
 """Random losses from all ops: on two ranks, each gives one process's gradient or is refused.
 
 A loss starts from one op's sample, or from a batch of sentences, and goes on through random ops.
+By default a third of the losses are checked; MINIFLOW_TEST_FULL=1 checks those of every op.
 """
 
 import contextlib
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 from fuzzing import FUZZ, tally
 from mpi_jobs import needs_mpi, succeeds
+from support import FULL
 
 import miniflow as mf
 from miniflow import distributed
@@ -184,11 +186,11 @@ def job_random_losses():
     from mpi4py import MPI
 
     rank = distributed.rank()
-    starts = [*OPS, *[None] * (len(OPS) // 2)] * FUZZ
+    starts = [*enumerate([*OPS, *[None] * (len(OPS) // 2)] * FUZZ)][:: 1 if FULL or FUZZ > 1 else 3]
     # Each rank draws half, and so compiles half of the kernels.
-    halves = MPI.COMM_WORLD.allgather([draw(index, starts[index]) for index in range(rank, len(starts), 2)])
+    halves = MPI.COMM_WORLD.allgather([draw(*start) for start in starts[rank::2]])
     answered = 0
-    for index, first in enumerate(starts):
+    for index, (_, first) in enumerate(starts):
         seed, wanted = halves[index % 2][index // 2]
         if wanted is not None:
             loss, answered = Loss(seed, first), answered + 1
