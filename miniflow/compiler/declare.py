@@ -134,6 +134,12 @@ class _Declaration:
             for slot, held in operation.inputs.items()
         }
         outputs = {slot: [Tensor.new(v.dims, v.dtype) for v in held] for slot, held in wanted.items()}
+        needed = {  # by storage, the slots that must be written, or replaced by an alias
+            tensor.storage: slot
+            for slot, held in wanted.items()
+            for variable, tensor in zip(held, outputs[slot], strict=True)
+            if variable in self.reached and tensor.size.size != 0
+        }
         declared = Inference(operation.type, operation.inference.location)
         with declared.recording(), self.recorder.recording(operation) as nodes:
             if isinstance(kernel, Declared):  # it finds the old value in an output that updates state
@@ -143,8 +149,12 @@ class _Declaration:
                 self.differentiate(kernel, operation, inputs, outputs)
             else:
                 nodes.append(self.opaque(kernel, operation, inputs, outputs))
-        if any(storage.kind not in ("temporary", "kept") for node in nodes for storage in node.writes):
+        written = {storage for node in nodes for storage in node.writes}
+        if any(storage.kind not in ("temporary", "kept") for storage in written):
             raise CompileError("a kernel may write only its outputs and its own temporaries")
+        for storage in (tensor.storage for held in outputs.values() for tensor in held):
+            if storage in needed and storage not in written:
+                raise CompileError(f"the kernel launches nothing that writes its output {needed[storage]}")
         self.nodes += nodes
         self.demand(declared)
         for slot, old in updates.items():
