@@ -424,5 +424,5 @@ def test_an_underscore_discards_values_of_any_kind():
 def test_a_kernel_that_leaves_its_output_unwritten_is_refused():
     with throwaway_op(lambda x, out: None) as op, mf.Program() as program:
         out = op(mf.data("x", [-1, 2]))
-        with pytest.raises(mf.CompileError, match="nothing that writes its output Out"):
+        with pytest.raises(mf.MiniflowError, match="nothing that writes its output Out"):
             mf.Executor().run(program, {"x": [[1.0, 2.0]]}, [out])
