@@ -2,6 +2,8 @@
 
 from math import exp, inf, sqrt
 
+import numpy as np
+
 from miniflow import jit
 from miniflow.core.dims import ONE, product
 from miniflow.jit import In, InOut, Out, SeqIn, SeqSum, Shared, finfo, lanes
@@ -126,7 +128,9 @@ def scale_grad(d_y: float, x: float, mean: float, inverse_std: float) -> float:
 def layer_norm(ctx: jit.Context) -> None:
     x, y = (tensor.as_rows(ctx.attr("begin_norm_axis")) for tensor in (ctx.input("X"), ctx.output("Y")))
     statistics = (ctx.output(slot).reshape(x.rows, 1) for slot in ("Mean", "Variance", "InverseStd"))
-    normalize_row(x, ctx.optional("Scale"), ctx.optional("Bias"), y, *statistics, ctx.attr("epsilon"))
+    # An epsilon that rounded to zero would make a constant row NaN.
+    epsilon = max(ctx.attr("epsilon"), float(np.finfo(x.dtype).smallest_subnormal))
+    normalize_row(x, ctx.optional("Scale"), ctx.optional("Bias"), y, *statistics, epsilon)
 
 
 @jit.kernel(ops.layer_norm.grad)

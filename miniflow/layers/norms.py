@@ -49,6 +49,8 @@ def batch_norm(
         raise InvalidError(
             f"expected a momentum from 0 to 1 and an epsilon above 0, not {momentum} and {epsilon}"
         )
+    if x.dtype == "float32" and epsilon < 1e-25:  # a constant column's gradient holds epsilon ** -1.5
+        raise InvalidError(f"expected an epsilon of at least 1e-25 for float32, not {epsilon}")
     with current_program(x, scale, bias) as program:
         factor = per_column(x, scale, "scale", f"{name}.scale", 1)
         shift = per_column(x, bias, "bias", f"{name}.bias", 0)

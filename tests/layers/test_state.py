@@ -99,3 +99,12 @@ def test_a_uniform_number_is_never_rounded_up_to_the_end():
         mf.evaluate(L.uniform_like, np.zeros(100, "float32"), low=2.0**24, high=2.0**24 + 2).data.max()
         == 2**24
     )
+
+
+def test_an_epsilon_too_small_for_float32_gives_no_nan():
+    with mf.Program() as program:
+        x = mf.data("x", [-1, 2])
+        out = L.layer_norm(x, epsilon=1e-50)
+        with pytest.raises(mf.MiniflowError, match="epsilon of at least"):
+            L.batch_norm(x, epsilon=1e-50)
+    assert mf.Executor().run(program, {"x": [[3, 3], [1, 3]]}, [out])[0].tolist() == [[0, 0], [-1, 1]]
