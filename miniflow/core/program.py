@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias
+from weakref import WeakSet
 
 from miniflow.core.dims import Dim, OffsetsOf
 from miniflow.core.errors import InvalidError, NotFoundError, WrongTypeError, not_found
@@ -87,6 +88,13 @@ class Operation:
         return str(self.inference)
 
 
+class _Family(WeakSet["Program"]):
+    """A program and its clones. A copy starts empty, and the programs that are copied with it join it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Family, ()
+
+
 class Program:
     """A graph. Ops called inside `with program:` are appended to it."""
 
@@ -103,6 +111,7 @@ class Program:
         self.version = 0  # counts changes, so that executors know when to plan again
         self._generation = 0  # how many clonings lie between it and a program that was built
         self.plans: dict[tuple[Any, ...], Any] = {}  # executors keep them here, to be freed with the program
+        self._family = _Family([self])
         self._aliases: dict[Variable, Variable] = {}
         self._by_name: dict[str, Variable] = {}
         self._stems: Counter[str] = Counter()
@@ -110,6 +119,10 @@ class Program:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"plans": {}, "_aliases": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._family.add(self)
 
     def __enter__(self) -> Self:
         _entered.set((*_entered.get(), self))
@@ -166,8 +179,6 @@ class Program:
             return name.original
         if not isinstance(name, str):
             raise WrongTypeError(f"expected a variable or its name, but got a {type(name).__name__}")
-        if name not in self._by_name:  # it may have been renamed in a clone's original
-            self._by_name = {variable.name: variable for variable in self._variables}
         if name not in self._by_name:
             raise not_found("variable", name, self._by_name)
         variable = self._by_name[name]
@@ -196,6 +207,7 @@ class Program:
         self._variables[variable] = None
 
     def rename(self, variable: Variable, name: str) -> None:
+        """Name a variable, here and in the clones and sources that share it."""
         if not isinstance(name, str) or not name:
             raise WrongTypeError(f"a name must be a non-empty string, but is {name!r}")
         variable = variable.original
@@ -204,12 +216,18 @@ class Program:
                 f"{variable!r} has a value under that name, which it would lose; name it before its first "
                 f"run, or copy the value: `scope[{name!r}] = scope[{variable.name!r}]`"
             )
-        if self._by_name.get(name, variable) is not variable:
-            raise InvalidError(f"this program already has a variable named {name!r}")
-        self._by_name.pop(variable.name, None)
-        self._by_name[name] = variable
+        holders = [self]
+        if variable in self:
+            holders += [other for other in self._family if other is not self and variable in other]
+        for program in holders:
+            if program._by_name.get(name, variable) is not variable:
+                which = "this program" if program is self else f"a clone or source that shares {variable!r}"
+                raise InvalidError(f"{which} already has a variable named {name!r}")
+        for program in holders:
+            program._by_name.pop(variable.name, None)
+            program._by_name[name] = variable
+            program.version += 1
         variable.name = name
-        self.version += 1
 
     def append(self, operation: Operation) -> None:
         """Add an inferred operation, and name its outputs."""

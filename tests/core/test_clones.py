@@ -96,3 +96,21 @@ def test_a_deep_program_its_clone_and_their_variables_are_copied_together(duplic
     assert program.var("x") is x and out.producer is program.operations[-1] is clone.operations[-1]
     assert (2 * seen) in clone and len(program.operations) == 600
     assert np.asarray(mf.Executor().run(clone, {"x": [3]}, [out])[0]).tolist() == [3]
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_a_new_name_holds_in_every_program_that_shares_the_variable(copied):
+    with mf.Program() as base:
+        x = mf.data("x", [])
+        (x * 2).named("out"), (x * 3).named("other")
+    clone = base.clone()
+    if copied:
+        base, clone = pickle.loads(pickle.dumps((base, clone)))
+    executor = mf.Executor()
+    assert float(executor.run(clone, {"x": 1}, ["out"])[0]) == 2
+    base.var("out").named("old"), base.var("other").named("out"), clone.var("x").named("y")
+    assert [float(executor.run(program, {"y": 1}, ["out"])[0]) for program in (base, clone)] == [3, 3]
+    (clone.var("y") + 1).named("own")
+    with pytest.raises(mf.MiniflowError, match=r"a clone or source that shares .* named 'own'"):
+        base.var("out").named("own")
+    assert base.var("out").name == "out"
