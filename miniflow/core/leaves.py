@@ -15,7 +15,7 @@ from miniflow.core.initializer import Constant, Xavier
 from miniflow.core.operands import DEFAULT_DTYPES, append_constant
 from miniflow.core.program import current_program
 from miniflow.core.tensor import unpacked
-from miniflow.core.unnamed import generated_name
+from miniflow.core.unnamed import drawn_layer, generated_name
 from miniflow.core.values import DISTRIBUTIONS, dense_array, first_value
 from miniflow.core.variable import MAX_RANK, Initializer, Parameter, Variable, check_limits
 
@@ -103,7 +103,7 @@ def parameter(
     if given is None:
         given = Xavier() if dtype in FLOATS else _initializer(name, 0, sizes, dtype)
     variable = Parameter(sizes, dtype, given, dtype in FLOATS if trainable is None else bool(trainable))
-    variable.seed = (program.seed, program.version)
+    variable.seed, variable.layer = (program.seed, program.version), drawn_layer(name)
     program.add(variable, name)
     return variable
 

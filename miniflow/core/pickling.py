@@ -83,7 +83,7 @@ def _reduce_parameter(parameter: Parameter) -> tuple[Any, ...]:
             pickle.dumps(init)
     except (pickle.PicklingError, AttributeError, TypeError):  # such as a lambda, whose result will do
         init = Constant(first_value(parameter, init))
-    state = None, {name: getattr(parameter, name) for name in ("name", "seed", "stored", "program")}
+    state = None, {name: getattr(parameter, name) for name in ("name", "seed", "layer", "stored", "program")}
     return Parameter, (parameter.shape, parameter.dtype, init, parameter.trainable), state
 
 

@@ -227,7 +227,7 @@ class Scope(MutableMapping[str, LoDTensor]):
     def _match_layers(self, program: Program) -> None:
         """Give the program's unnamed layers the values of the loaded layers that match them."""
         model, unnamed = _claims_of(program)[0], self._unnamed
-        if not model.layers:
+        if not (model.layers or model.lookalikes):
             return
         # Another program may have taken these layers over since this one last ran.
         self._rename_layers({new: old for old, new in unnamed.successors.items() if old in model.layers})

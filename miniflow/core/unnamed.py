@@ -16,16 +16,19 @@ from typing import TypeAlias
 
 from miniflow.core.errors import InvalidError
 from miniflow.core.program import Program
+from miniflow.core.variable import Parameter
 
 Shape: TypeAlias = tuple[int, ...]
 Layers: TypeAlias = dict[str, dict[str, Shape]]  # layer -> its parameters' suffixes, such as ".w" -> shape
 
 _LAYER = re.compile(r"^[a-z_]+_[0-9a-f]{12}(?=$|[.@])")
+_drawn: set[str] = set()  # the names that this process generated; a user may choose others of the same form
 
 
 def generated_name(stem: str) -> str:
     """A name that is unique across programs, processes and saved files. A random op's ends in `_seed`."""
-    return f"{stem}_{secrets.token_hex(6)}"
+    _drawn.add(name := f"{stem}_{secrets.token_hex(6)}")
+    return name
 
 
 def given_name(name: str) -> str:
@@ -34,8 +37,18 @@ def given_name(name: str) -> str:
 
 
 def layer_of(name: str) -> str:
-    """The generated name that this name starts with; empty if there is none."""
+    """The start of this name that has the form of a generated name; empty if there is none."""
     return match[0] if (match := _LAYER.match(name)) else ""
+
+
+def drawn_layer(name: str) -> str:
+    """Like `layer_of`, but only if this process generated that name."""
+    return layer if (layer := layer_of(name)) in _drawn else ""
+
+
+def is_lookalike(parameter: Parameter) -> bool:
+    """Whether the user chose a name that has the form of a generated one, such as `head_202701041230`."""
+    return "@" not in parameter.name and layer_of(parameter.name) not in ("", parameter.layer)
 
 
 def renamed(name: str, layers: Mapping[str, str]) -> str:
@@ -68,10 +81,16 @@ class Model:
 
     @staticmethod
     def of(program: Program) -> Model:
-        shapes = [(parameter.name, parameter.shape) for parameter in program.parameters]
-        named = sorted(name for name, _ in shapes if not layer_of(name) and "@" not in name)
+        weights = [parameter for parameter in program.parameters if "@" not in parameter.name]
+        named = {p.name for p in weights if not layer_of(p.name) or is_lookalike(p)}
+        shapes = [(p.name, p.shape) for p in weights if p.name not in named]
         feeds = sorted(feed.name for feed in program.feeds)
-        return Model(_layers(shapes), tuple(named), tuple(feeds), program.seed)
+        return Model(_layers(shapes), tuple(sorted(named)), tuple(feeds), program.seed)
+
+    @property
+    def lookalikes(self) -> set[str]:
+        """Its named layers whose names have the form of generated ones."""
+        return {layer for name in self.named if (layer := layer_of(name))}
 
     def without(self, layers: Collection[str]) -> Model:
         return replace(self, layers={key: held for key, held in self.layers.items() if key not in layers})
@@ -141,10 +160,11 @@ class UnnamedLayers:
         new = built.without(known)
         if new.layers.keys() <= held.keys():
             return {}
+        chosen = {layer for model in [built, *self.models] for layer in model.lookalikes}
         strays = Model(held).without({*listed, *self.taken, *built.layers})  # such as values copied by name
         # Of each model that shares exactly the known layers with `built`, the layers that are left.
         rests = [
-            model.without(known)
+            model.without(known | chosen)
             for model in [*self.models, strays]
             if model.layers.keys() & built.layers.keys() == known
         ]
@@ -164,7 +184,7 @@ class UnnamedLayers:
         return {old: layer for old, layer in best.pairs.items() if layer not in held}
 
     def remember(self, model: Model, built: Iterable[str]) -> None:
-        if all(other.layers != model.layers for other in self.models):
+        if all((other.layers, other.lookalikes) != (model.layers, model.lookalikes) for other in self.models):
             self.models.append(model)
         self.taken.update(built)
 

@@ -118,6 +118,7 @@ class Parameter(Variable):
         self.init = init
         self.trainable = trainable
         self.seed: tuple[int, ...] = ()  # of the generator that `init` draws from
+        self.layer = ""  # the generated name that its own started with when it was declared, if any
         self.stored = False  # whether a scope or a file has a value under its name
 
 

@@ -19,6 +19,7 @@ from miniflow.core.program import Operation, Program, Role, Slots, flatten, list
 from miniflow.core.registry import registry
 from miniflow.core.scope import Ownership
 from miniflow.core.subprogram import Names, names_of
+from miniflow.core.unnamed import is_lookalike, layer_of
 from miniflow.core.variable import Initializer, Parameter, grad_var_name, same_type
 
 VERSION = 2
@@ -47,6 +48,7 @@ class ParameterRecord(Record):
     trainable: bool
     seed: list[NonNegativeInt]
     init: InitializerRecord | None = None  # None for an array or a function
+    lookalike: bool = False  # the user chose its name, though that has the form of a generated one
 
 
 class OperationRecord(Record):
@@ -108,7 +110,13 @@ def _describe_parameter(p: Parameter) -> ParameterRecord:
             numbers = {name: value.item() for name, value in arguments.items()}
             init = InitializerRecord.model_validate({"type": kind.__name__, "arguments": numbers})
     return ParameterRecord(
-        name=p.name, shape=list(p.shape), dtype=p.dtype, trainable=p.trainable, seed=list(p.seed), init=init
+        name=p.name,
+        shape=list(p.shape),
+        dtype=p.dtype,
+        trainable=p.trainable,
+        seed=list(p.seed),
+        init=init,
+        lookalike=is_lookalike(p),
     )
 
 
@@ -136,6 +144,7 @@ def rebuild(record: ProgramRecord) -> Program:
         for saved in record.parameters:
             declared = parameter(saved.name, saved.shape, saved.dtype, _initializer(saved), saved.trainable)
             declared.seed = tuple(saved.seed)
+            declared.layer = "" if saved.lookalike else layer_of(saved.name)
     for step in record.operations:
         with program.building(step.role), restoring():
             _name_outputs(_append(program, step), step.outputs)

@@ -198,3 +198,31 @@ def test_values_copied_by_name_match_only_where_shapes_tell_them_apart():
         else:
             with pytest.raises(mf.MiniflowError, match="Without a certain match"):
                 losses(again, other, 1)
+
+
+def dated(name, init=None):
+    with mf.Program() as program:
+        x = mf.data("x", [-1, 2])
+        L.fc(x, 1).named("first"), L.fc(x, 1, name=name, init=init).named("second")
+    return program
+
+
+@pytest.mark.parametrize("stem", ["head", "fc"])
+def test_a_chosen_name_of_the_generated_form_is_found_only_by_name(path, stem):
+    old, new = f"{stem}_202701041230", f"{stem}_0a1b2c3d4e5f"
+    mf.save(path, pickle.loads(pickle.dumps(dated(old, 1))), mf.Scope())
+    loaded, scope = mf.load(path)
+    (first,) = outputs(loaded, scope, "first")
+    assert outputs(dated(new, 2), scope, "first", "second") == [first, 6]
+    assert outputs(dated(old), mf.load(path)[1], "first", "second") == [first, 3]
+    assert scope[f"{old}.w"].tolist() == [[1], [1]]
+
+
+def test_an_unnamed_layer_leaves_a_chosen_name_of_its_form_alone(path):
+    def build(name, init):
+        with mf.Program() as program:
+            L.fc(mf.data("x", [-1, 2]), 1, name=name, init=init).named("out")
+        return program
+
+    mf.save(path, build("fc_202701041230", 1), mf.Scope())
+    assert outputs(build(None, 2), mf.load(path)[1], "out") == [6]
