@@ -25,6 +25,7 @@ from miniflow.ops.axes import transpose
 from miniflow.ops.basic import reshape
 from miniflow.ops.linalg import cos_sim
 from miniflow.ops.loops import Depth, Step, broadcast_rows, sequences_of
+from miniflow.ops.optimizers import increment
 
 declare_mixing(broadcast_rows, {})
 
@@ -69,8 +70,8 @@ class TracedStep(OpenStep):
             with program:
                 returned = function(*stand_ins)
         finally:
-            random = [op for op in program.operations[first:] if "Seed" in op.inputs]
-            operations = program.take_out([*stand_ins, *(v for op in random for v in flatten(op.outputs))])
+            repeated = [v for op in program.operations[first:] if _repeats(op) for v in flatten(op.outputs)]
+            operations = program.take_out([*stand_ins, *repeated])
         for operation in operations:
             self._copy(operation)
         return returned
@@ -78,7 +79,9 @@ class TracedStep(OpenStep):
     def _copy(self, operation: Operation) -> None:
         op: Any = operation.op
         if operation.forward or operation.updates_state or op.infer.__module__ == collective.__name__:
-            refused = "take gradients" if operation.forward else "change a parameter or talk to other ranks"
+            refused = "take gradients" if operation.forward else "talk to other ranks"
+            if operation.updates_state:
+                refused = "change a parameter, as `assign` and `batch_norm` do"
             raise InvalidError(f"a step cannot {refused}; do that outside the loop").at(operation)
         given = {slot: held for slot, held in operation.inputs.items() if slot != "Seed"}
         if self._inner.keys().isdisjoint(flatten(given)):  # a random op on outer values alone
@@ -205,6 +208,14 @@ _RESHAPES = (
     f"{_APART}, and a reshape does so only on the first axis; transpose the sequences to axis 0, and write "
     "`x.reshape(x.shape[0], ...)`"
 )
+
+
+def _repeats(operation: Operation) -> bool:
+    """Whether it would differ from step to step even on outer values alone.
+
+    That is a random op, or an update of a parameter other than a random op's counter.
+    """
+    return "Seed" in operation.inputs or (operation.updates_state and operation.op is not increment)
 
 
 def _is_one_row(variable: Variable) -> bool:

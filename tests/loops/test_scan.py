@@ -590,3 +590,16 @@ def test_a_variable_of_the_step_says_how_to_get_it_out():
         x, inside = mf.data("x", [-1, 1], lod_level=1), []
         L.scan(lambda _, row: (inside.append(row + 1), row), None, x)
         L.tanh(inside[0])
+
+
+def test_a_step_cannot_assign_even_an_outer_value():
+    with mf.Program() as program:
+        x, count = mf.data("x", [-1, 2], lod_level=1), mf.parameter("count", [], init=0)
+
+        def step(state, row):
+            L.assign(count, count + 1)
+            return state, row
+
+        with pytest.raises(mf.MiniflowError, match="a step cannot change a parameter"):
+            L.scan(step, None, x)
+    assert not any(operation.updates_state for operation in program.operations)
