@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -22,12 +22,14 @@ Shape: TypeAlias = tuple[int, ...]
 Layers: TypeAlias = dict[str, dict[str, Shape]]  # layer -> its parameters' suffixes, such as ".w" -> shape
 
 _LAYER = re.compile(r"^[a-z_]+_[0-9a-f]{12}(?=$|[.@])")
-_drawn: set[str] = set()  # the names that this process generated; a user may choose others of the same form
+# The latest generated names, since a user may choose others of the same form. A layer declares its parameters
+# right after it has drawn its name.
+_drawn: deque[str] = deque(maxlen=1024)
 
 
 def generated_name(stem: str) -> str:
     """A name that is unique across programs, processes and saved files. A random op's ends in `_seed`."""
-    _drawn.add(name := f"{stem}_{secrets.token_hex(6)}")
+    _drawn.appendleft(name := f"{stem}_{secrets.token_hex(6)}")
     return name
 
 
@@ -42,8 +44,11 @@ def layer_of(name: str) -> str:
 
 
 def drawn_layer(name: str) -> str:
-    """Like `layer_of`, but only if this process generated that name."""
-    return layer if (layer := layer_of(name)) in _drawn else ""
+    """Like `layer_of`, but only if that name was just generated."""
+    if not (layer := layer_of(name)) or layer not in _drawn:
+        return ""
+    _drawn.appendleft(layer)  # a deep stack of layers goes on using it, while its dropouts draw others
+    return layer
 
 
 def is_lookalike(parameter: Parameter) -> bool:
