@@ -85,3 +85,30 @@ def test_a_last_vector_of_one_lane_compiles():
     gates = 1 / (1 + np.exp(-x))
     expected = np.exp(x) / np.exp(x).sum(1)[:, None], np.tanh(x), gates, np.exp(gates) / np.exp(gates).sum(0)
     assert_allclose([*map(np.asarray, results)], expected)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on where Linux puts a new mapping")
+def test_code_links_where_the_free_pages_lie_far_apart():
+    """As they come to in a long-lived process. A routine must stay within reach of its constants."""
+    printed = run_python("""
+        import ctypes, mmap
+        import miniflow as mf
+        from miniflow.backends.cpu import machine_code
+
+        libc, link, flags = ctypes.CDLL(None), machine_code._linked, mmap.MAP_PRIVATE | mmap.MAP_ANON
+        libc.mmap.restype = ctypes.c_void_p
+
+        def link_among_holes(*arguments):
+            start = libc.mmap(None, ctypes.c_size_t(16 << 32), 0, flags, -1, 0)
+            for _ in range(10**6):  # fill the gaps that come before it
+                if libc.mmap(None, mmap.PAGESIZE, 0, flags, -1, 0) < start:
+                    break
+            for hole in range(1, 16):
+                libc.munmap(ctypes.c_void_p(start + (hole << 32)), mmap.PAGESIZE)
+            return link(*arguments)
+
+        mf.evaluate(mf.layers.relu, [1.0])
+        machine_code._linked = link_among_holes
+        print(mf.evaluate(mf.layers.tanh, [1.0] * 300).data[0])
+    """)
+    assert float(printed) == pytest.approx(np.tanh(1))

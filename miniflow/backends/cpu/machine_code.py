@@ -18,11 +18,7 @@ from miniflow.jit.tree import Routine
 
 RECENT = 256  # routines that stay loaded without a plan
 PACKAGE = Path(cache.__file__).parent.parent
-COMPILER_SOURCES = (
-    "backends/backend.py",
-    "backends/cpu/*.py",
-    "jit/**/*.py",
-)  # an edit there empties the cache
+COMPILER_SOURCES = ("backends/backend.py", "backends/cpu/*.py", "jit/**/*.py")  # part of each cache key
 
 
 class Code:
@@ -50,7 +46,9 @@ def _machine(cpu: Target) -> Any:
 def _linker() -> Any:
     import llvmlite.binding as llvm
 
-    linker = llvm.create_lljit_compiler(_machine(target()))
+    # JITLink keeps a routine's code and constants together. The default linker maps them one by one, and
+    # aborts the process if they land more than 2 GiB apart.
+    linker = llvm.create_lljit_compiler(_machine(target()), use_jit_link=True)
     linker.close = lambda: None  # a worker may still be running its code at exit
     return linker
 
