@@ -111,6 +111,8 @@ def integer_power(x: int, y: int) -> int:
 @jit.per_element
 def simple_power(x: float, exponent: tuple[float]) -> float:
     """A power whose exponent is whole, or plus or minus a half. The tuple makes the exponent a constant."""
+    if exponent[0] == -0.5:  # unlike a square root, it is positive at -0.0 and defined at -inf
+        x = math.inf if x == -math.inf else x + 0.0
     base, count = (math.sqrt(x), 1) if abs(exponent[0]) == 0.5 else (x, int(abs(exponent[0])))
     return (base if exponent[0] >= 0 else 1.0 / base) ** count
 

@@ -267,3 +267,7 @@ def test_the_side_not_taken_has_no_gradient_at_a_pole(device):
 
     _, d_x = value_and_grads(guarded, floats(0, -1, 1), device=device)
     assert_allclose(d_x, [0, 0, -199.75], rtol=1e-6)
+
+
+def test_half_powers_of_special_values_are_numpys(device):
+    assert_as_numpy(lambda _, x: [x**0.5, x**-0.5], floats(-inf, -4, -0.0, 0, 4, inf, nan), device=device)
