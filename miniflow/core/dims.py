@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache, reduce
@@ -132,7 +131,7 @@ def product(sizes: Iterable[Dim | int]) -> Dim:
     dims = [dim for dim in map(as_dim, sizes) if dim is not ONE]
     if len(dims) == 1:
         return dims[0]
-    known = _fixed(math.prod(dim.size for dim in dims if dim.size is not None))
+    known = _fixed(reduce(_multiply, (dim.size for dim in dims if dim.size is not None), 1))
     unknown = [dim for dim in dims if dim.size is None]
     return reduce(lambda a, b: a.derive(_multiply, a, b), [*unknown, known]) if unknown else known
 

@@ -91,6 +91,7 @@ def test_it_stops_once_all_have_ended_and_leaves_out_what_is_impossible():
         ({"end_id": V}, "end_id is 3, but the step scores only 3 ids"),
         ({"out": OUT * np.nan}, "the step gave NaN for id 0 of source 0"),
         ({"beam_size": 0}, "'beam_size'"),
+        ({"beam_size": 2**63 - 1}, "a size must be from 0 to 2"),
         ({"max_length": 0}, "'max_length'"),
     ],
 )
