@@ -7,7 +7,7 @@ from miniflow.testing.samples.shared import log_sum_exp
 @reference("log_softmax", Sample(ragged(floats(7, 3))), Sample(floats(4, 3), 0).only(["float32"]))
 def log_softmax(x: Value, axis: int) -> object:
     norm = log_sum_exp(x.data, axis, keepdims=True)
-    return x.like(x - np.where(norm == -np.inf, 0, norm))
+    return x.like(x - np.select([norm == -np.inf, norm == np.inf], [0, np.nan], norm))
 
 
 @reference("cumsum", Sample(ragged(floats(7, 3))), Sample(floats(2, 4, 3), 1, reverse=True).only(["float32"]))

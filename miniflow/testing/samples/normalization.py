@@ -22,4 +22,5 @@ def layer_norm(
     mean, variance = rows.mean(-1), rows.var(-1)
     y = (rows - mean[..., None]) / np.sqrt(variance[..., None] + epsilon)
     y = y * (1 if scale is None else scale) + (0 if bias is None else bias)
-    return {"Y": x.like(y.reshape(x.shape)), "Mean": x.like(mean), "Variance": x.like(variance)}
+    like = x.like if mean.ndim else np.asarray
+    return {"Y": x.like(y.reshape(x.shape)), "Mean": like(mean), "Variance": like(variance)}

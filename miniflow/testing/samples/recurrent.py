@@ -42,7 +42,8 @@ def gru(
     origin_mode: bool,
 ) -> object:
     d, x = len(weight), input.data if bias is None else input.data + bias.data
-    w_gates, w_candidate = (part.reshape(d, -1) for part in np.split(weight.data.ravel(), [2 * d * d]))
+    w_gates, w_candidate = np.split(weight.data.ravel(), [2 * d * d])
+    w_gates, w_candidate = w_gates.reshape(d, 2 * d), w_candidate.reshape(d, d)
     hidden = np.empty((len(x), d))
     for sequence, rows in enumerate(_steps(input, is_reverse)):
         h = np.zeros(d) if h0 is None else h0.data[sequence]
