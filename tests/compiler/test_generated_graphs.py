@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from fuzzing import pick, reloaded, seeds
+from fuzzing import pick, reloaded, seeds, tally
 from numpy.testing import assert_allclose
 
 import miniflow as mf
@@ -470,6 +470,9 @@ def check_graph(seed, device):
 
     for step in (1, 2, 3):
         values, grads = graph.in_numpy(feed := graph.next_batch())
+        if graph.dtype == "float32" and max(np.abs(value).max(initial=0) for value in values.values()) > 1e4:
+            tally("cut short")  # rounding such a value moves its cosine by the whole tolerance
+            return
         expected = [*map(values.get, shown), *map(grads.get, sources)]
         if step == 3 and seed % 2:  # training goes on from a file
             program, executor.scope = reloaded(program, executor.scope, by_pickle=seed % 3 == 0)

@@ -148,10 +148,19 @@ class Loss:
         program = self.program.prune(fetches := [self.loss, *(gradient for _, gradient in pairs)])
         # A shard alone raises if paired inputs are equally long only in total.
         for rank in np.flatnonzero(self.sizes) if answered else ():
-            self.run(program, {x.name: self.shards[x.name][rank] for x in program.feeds}, fetches)
+            self.run(program, shard := {x.name: self.shards[x.name][rank] for x in program.feeds}, fetches)
+            self.check_cosines_are_paired(program, shard)
         feed = {name: joined(shards) for name, shards in self.shards.items()}
         feed["position"] = np.arange(sum(self.sizes))
         return self.run(program, {x.name: feed[x.name] for x in program.feeds}, fetches)
+
+    def check_cosines_are_paired(self, program, shard):
+        """`cos_sim` alone would not raise, since a shard's only row of Y serves all its rows of X."""
+        for operation in program.operations:
+            if operation.type == "cos_sim" and operation.inputs["Y"].shape[0] == -1:
+                x, y = self.executor.run(program, shard, [operation.inputs[slot].name for slot in "XY"])
+                if x.shape != y.shape:
+                    raise mf.MiniflowError("the shard's rows are not paired")
 
     def minimize(self):
         """What to fetch for the same on the ranks, or None if the loss is refused."""

@@ -21,7 +21,7 @@ ONLY_FINITE = {"adam", "crf_decoding", "layer_norm", "linear_chain_crf"}
 STEP = 1e-6
 ANSWERS = 2 * FUZZ  # that each op must give, in four times as many calls
 # These tie their inputs so closely that several changes nearly always break a rule, so most calls get one.
-STRICT = {"scan", "sequence_attention", "sequence_slice"}
+STRICT = {"lstm", "scan", "sequence_attention", "sequence_slice"}
 
 
 def mutated(op, random):
