@@ -37,7 +37,7 @@ def parse() -> argparse.Namespace:
         "--finalists",
         metavar="FILE",
         type=read,
-        help="skip the peers' forms that were far behind in that run",
+        help="skip each peer's forms that were far behind its best in that run",
     )
     saved.add_argument("--show", metavar="FILE", type=read, nargs="+", help="print saved runs, with ranges")
     args = parser.parse_args()
@@ -68,13 +68,16 @@ def records_of(run: dict[str, Any] | None, suite: str, cases: list[Case]) -> lis
 def beaten(
     cases: list[Case], records: list[worker.Record], margin: float
 ) -> Iterator[tuple[str, str, str, str]]:
-    """The case, side, form and malloc of each rival's record that is far behind the best."""
+    """The case, side, form and malloc of each record that is far behind that peer's own best.
+
+    No peer drops out whole, since a slow spell of the machine can hit all of one peer's forms.
+    """
     for case in cases:
-        rivals = report.rivals_of(case)
-        if best := report.best_of(records, case, rivals):
-            for r in records:
-                if report.best_of([r], case, rivals) and r["value"] > margin * best["value"]:
-                    yield r["case"], r["side"], r["form"], r["malloc"]
+        for peer in (side for side in case.forms if side.library != "miniflow"):
+            if best := report.best_of(records, case, [peer]):
+                for r in records:
+                    if report.best_of([r], case, [peer]) and r["value"] > margin * best["value"]:
+                        yield r["case"], r["side"], r["form"], r["malloc"]
 
 
 def jobs_of(
