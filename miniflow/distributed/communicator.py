@@ -210,18 +210,18 @@ class MPIWorld(World):
         # or in the same order on all.
         if array.nbytes * self.size <= _SMALL_SUM:
             self._comm.Allgather(array, terms := np.empty((self.size, len(array)), array.dtype))
-            array[...] = terms[0]
-            for rank in range(1, self.size):
-                array += terms[rank]
+            array[...] = _add_up(terms)
             return
         bounds = np.arange(self.size + 1) * len(array) // self.size
         counts = np.diff(bounds).tolist()
         self._comm.Allgatherv(self.sum_own(array, counts), (array, counts))
 
     def sum_own(self, rows: np.ndarray, counts: list[int]) -> np.ndarray:
-        mine, width = np.empty((counts[self.rank], *rows.shape[1:]), rows.dtype), math.prod(rows.shape[1:])
-        self._comm.Reduce_scatter(rows, mine, [count * width for count in counts])
-        return mine
+        # This is a Reduce_scatter, but MPICH's takes several times as long.
+        mine = counts[self.rank]
+        terms = np.empty((self.size * mine, *rows.shape[1:]), rows.dtype)
+        self.all_to_all(rows, Parts.in_turn(counts), terms, Parts.in_turn([mine] * self.size))
+        return _add_up(terms.reshape(self.size, mine, *rows.shape[1:]))
 
     def gather(self, rows: np.ndarray, counts: list[int]) -> None:
         if rows.size:
@@ -240,6 +240,14 @@ class MPIWorld(World):
     def all_to_all(self, source: np.ndarray, sent: Parts, target: np.ndarray, got: Parts) -> None:
         width = math.prod(source.shape[1:])
         self._comm.Alltoallv((source, sent.times(width)), (target, got.times(width)))
+
+
+@np.errstate(all="ignore")  # as in any kernel; a warning that was made an error would stop only one rank
+def _add_up(terms: np.ndarray) -> np.ndarray:
+    """The sum over the first axis, taken in order and in place."""
+    for term in terms[1:]:
+        terms[0] += term
+    return terms[0]
 
 
 def _error_kinds(base: type[Exception]) -> dict[str, Any]:
