@@ -46,6 +46,15 @@ def test_maths_is_within_a_few_ulp(name, dtype, device):
         assert_allclose(got, exact.astype(dtype), rtol=4 * info.eps, atol=info.tiny)
 
 
+@pytest.mark.parametrize("dtype", mf.FLOATS)
+def test_exp_underflows_gradually_in_whole_vectors_and_alone(dtype):
+    info = np.finfo(dtype)
+    x = np.linspace(np.log(info.smallest_subnormal) - 2, np.log(info.tiny), 64, dtype=dtype)
+    together = by_element(call, x, math.exp)
+    assert_allclose(together, np.exp(x), rtol=4 * info.eps, atol=info.smallest_subnormal)
+    assert [by_element(call, x[i : i + 1], math.exp)[0] for i in range(0, 64, 9)] == together[::9].tolist()
+
+
 @jit.per_element
 def integer_maths(n):
     return n // 3 + 100 * (n % -4) + (n >> 1 ^ 5) * 10_000 + abs(n) * n**2 + (7 // n if n else 0)

@@ -10,6 +10,7 @@ from miniflow.jit.language import finfo
 
 rint: Any = Primitive("rint")
 exp2i: Any = Primitive("exp2i")  # 2**n, for a whole n in the range of normal exponents
+scalb: Any = Primitive("scalb")  # x * 2**n, for a whole n up to twice that range
 logb: Any = Primitive("logb")  # the exponent of a normal number
 libm_erf: Any = Primitive("libm_erf")
 libm_cos: Any = Primitive("libm_cos")
@@ -50,17 +51,10 @@ def reduced(x: float) -> tuple[float, float]:
 
 
 @helper
-def scaled(x: float, n: float) -> float:
-    """x * 2**n, in two steps so that it overflows and underflows as it should."""
-    half = rint(n * 0.5)
-    return x * exp2i(half) * exp2i(n - half)
-
-
-@helper
 def exp(x: float) -> float:
     limit = 105.0 if finfo().bits == 32 else 746.0
     n, p = reduced(-limit if x < -limit else limit if x > limit else x)
-    return scaled(1.0 + p, n)
+    return scalb(1.0 + p, n)
 
 
 @helper
@@ -74,7 +68,7 @@ def log(x: float) -> float:
     subnormal = x < finfo().tiny
     normal = x * 2.0**60 if subnormal else x
     floor = logb(normal)
-    mantissa = scaled(normal, -floor)
+    mantissa = scalb(normal, -floor)
     high = mantissa > SQRT_2
     f = (mantissa * 0.5 if high else mantissa) - 1.0
     n = floor + (1.0 if high else 0.0) - (60.0 if subnormal else 0.0)

@@ -17,6 +17,7 @@ class Target:
     cpu: str
     features: str
     tile_bytes: int  # of a row of the tile that `dot` keeps in registers
+    has_avx512: bool = False
 
 
 @cache
@@ -39,4 +40,4 @@ def _find() -> Target:
             f"on this processor MINIFLOW_TARGET_CPU can be one of {possible}, but is {chosen!r}"
         )
     # Six rows of these fill 24 of the 32 registers of AVX-512 or NEON, and 12 of the 16 of AVX2.
-    return Target(llvm.get_process_triple(), cpu, flags, 256 if has_avx512 else 64)
+    return Target(llvm.get_process_triple(), cpu, flags, 256 if has_avx512 else 64, bool(has_avx512))

@@ -8,11 +8,13 @@ import numpy as np
 from llvmlite import ir
 
 from miniflow.backends.cpu.maths import MATHS
+from miniflow.backends.cpu.target import target
 from miniflow.jit.tree import BOOL, COMPARISONS, INT, Expr, is_float
 
 I1, I8, I32, I64 = map(ir.IntType, (1, 8, 32, 64))
 TYPES = {BOOL: I1, "int32": I32, INT: I64, "float32": ir.FloatType(), "float64": ir.DoubleType()}
 _SYMBOLS = dict(zip(COMPARISONS, ("<", "<=", ">", ">=", "==", "!="), strict=True))
+_CURRENT_ROUNDING = 4  # as the last argument of an AVX-512 intrinsic
 _ON_INTEGERS = {"and": "and_", "or": "or_", "not": "not_", "shr": "ashr", "div": "sdiv", "rem": "srem"}
 
 
@@ -156,6 +158,8 @@ class Values:
             return b.select(b.fcmp_unordered("uno", x, x), x, best)
         if op in ("exp2i", "logb"):
             return self._exponent(op, np.finfo(dtype), x)
+        if op == "scalb":
+            return self._scalb(np.finfo(dtype), *args)
         if op in MATHS:
             return self.math(op, dtype, x)
         if op == "libm_erf":
@@ -172,6 +176,16 @@ class Values:
             return b.sitofp(b.sub(b.lshr(b.bitcast(x, bits), shift), self.constant(bits, bias)), x.type)
         in_low_bits = b.fadd(x, self.constant(x.type, 2.0**info.nmant + bias))
         return b.bitcast(b.shl(b.bitcast(in_low_bits, bits), shift), x.type)
+
+    def _scalb(self, info: np.finfo, x: Any, n: Any) -> Any:
+        """AVX-512 has an instruction. Elsewhere two steps give the same bits, also where they underflow."""
+        b, lanes = self.ir, getattr(x.type, "count", 1)
+        if target().has_avx512 and lanes * info.bits == 512:
+            name = f"llvm.x86.avx512.mask.scalef.p{'s' if info.bits == 32 else 'd'}.512"
+            return self.call(name, x.type, x, n, x, ir.IntType(lanes)(-1), I32(_CURRENT_ROUNDING))
+        half = self.intrinsic("rint", b.fmul(n, self.constant(n.type, 0.5)))
+        first, second = (self._exponent("exp2i", info, part) for part in (half, b.fsub(n, half)))
+        return b.fmul(b.fmul(x, first), second)
 
     def _by_lane(self, name: str, x: Any) -> Any:
         if not isinstance(x.type, ir.VectorType):
