@@ -1,19 +1,23 @@
 PYTHON ?= python3
 VENV ?= .venv
 FUZZ ?= 50
+MARKERS ?= not cuda_sweep
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=logical --dist=worksteal
 
 # The tests start many processes, and without bytecode each would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full fuzz lint benchmark
+.PHONY: demo test test-cuda test-full fuzz lint benchmark
 
 demo: $(VENV)/with-nothing
 	@$(BIN)/miniflow demo
 
 test: $(VENV)/with-test
-	@$(PYTEST)
+	@$(PYTEST) -m "$(MARKERS)"
+
+test-cuda: $(VENV)/with-test
+	@$(PYTEST) -m cuda_emulated
 
 test-full: $(VENV)/with-test
 	@MINIFLOW_TEST_FULL=1 $(PYTEST)

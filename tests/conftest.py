@@ -11,11 +11,8 @@ import pytest
 from fuzzing import outcomes
 from support import FULL, GC_THRESHOLD
 
-DEVICES = [
-    "cpu",
-    pytest.param("emulated", marks=pytest.mark.cuda_emulated),
-    pytest.param("gpu", marks=pytest.mark.gpu),
-]
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+SWEPT = [pytest.mark.cuda_emulated, pytest.mark.cuda_sweep]
 
 
 def pytest_configure():
@@ -83,13 +80,13 @@ def device_name(request):
     return "cpu" if request.param == "cpu" else "cuda"
 
 
-@pytest.fixture(params=DEVICES)
+@pytest.fixture(params=["cpu", pytest.param("emulated", marks=SWEPT), GPU])
 def device(request):
     """The name of each device that a test should pass on."""
     return device_name(request)
 
 
-@pytest.fixture(params=DEVICES[1:])
+@pytest.fixture(params=[pytest.param("emulated", marks=pytest.mark.cuda_emulated), GPU])
 def cuda(request):
     """The name "cuda", once for the emulator and once for a real GPU."""
     return device_name(request)
