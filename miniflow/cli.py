@@ -1,6 +1,7 @@
 """The `miniflow` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
@@ -44,9 +45,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         args.command(args)
+        sys.stdout.flush()
     except MiniflowError as error:
         print(f"miniflow: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+    except BrokenPipeError:  # the reader has left, as `head` does, so the flush at exit must go nowhere
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     return 0

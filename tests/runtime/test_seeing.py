@@ -1,6 +1,8 @@
 """Listings, pictures, profiles, check_nan and `miniflow ops`."""
 
 import json
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import numpy as np
@@ -143,3 +145,10 @@ def test_the_ops_command(capsys):
 
     assert cli.main(["ops", "cosim"]) == 1
     assert "did you mean 'cos_sim'" in capsys.readouterr().err
+
+
+def test_a_command_ends_quietly_when_its_reader_has_left():
+    command = [sys.executable, "-m", "miniflow", "ops", "cos_sim"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b"" and process.wait() == 141
