@@ -107,7 +107,9 @@ def step_listed_rows(
     attrs: Any,
 ) -> None:
     """Update only the rows that the sparse gradient has."""
-    id = ids[row()]
+    id, ahead = ids[row()], ids[min(row() + LOOKAHEAD, len(ids) - 1)]
+    for table in p, m, v:
+        prefetch(table, ahead)
     if is_new(ids):
         step_row(p.row(id), g, row_at(m, id), row_at(v, id), (rate, power1, power2), attrs)
 
