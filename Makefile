@@ -1,14 +1,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 FUZZ ?= 50
-MARKERS ?= not cuda_sweep
+MARKERS ?= not cuda_emulated and not mpi
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses=logical --dist=worksteal
 
 # The tests start many processes, and without bytecode each would compile the whole package again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-cuda test-full fuzz lint benchmark
+.PHONY: demo test test-cuda test-mpi test-full fuzz lint benchmark
 
 demo: $(VENV)/with-nothing
 	@$(BIN)/miniflow demo
@@ -18,6 +18,9 @@ test: $(VENV)/with-test
 
 test-cuda: $(VENV)/with-test
 	@$(PYTEST) -m cuda_emulated
+
+test-mpi: $(VENV)/with-test
+	@$(PYTEST) -m mpi
 
 test-full: $(VENV)/with-test
 	@MINIFLOW_TEST_FULL=1 $(PYTEST)

@@ -9,10 +9,11 @@ from collections import Counter, defaultdict
 import emulator
 import pytest
 from fuzzing import outcomes
+from mpi_jobs import MPIEXEC
 from support import FULL, GC_THRESHOLD
 
 GPU = pytest.param("gpu", marks=pytest.mark.gpu)
-SWEPT = [pytest.mark.cuda_emulated, pytest.mark.cuda_sweep]
+EMULATED = pytest.param("emulated", marks=pytest.mark.cuda_emulated)
 
 
 def pytest_configure():
@@ -27,6 +28,8 @@ def pytest_runtest_setup(item):
     marks = {marker.name for marker in item.iter_markers()}
     if not FULL and ("slow" in marks or {"slow_to_emulate", "cuda_emulated"} <= marks):
         pytest.skip("runs with MINIFLOW_TEST_FULL=1")
+    if "mpi" in marks and not (MPIEXEC and importlib.util.find_spec("mpi4py")):
+        pytest.skip("needs mpi4py and mpiexec (the mpich wheel)")
     for marker in item.iter_markers("needs"):
         for name in marker.args:
             if not (importlib.util.find_spec(name) or shutil.which(name)):
@@ -80,13 +83,13 @@ def device_name(request):
     return "cpu" if request.param == "cpu" else "cuda"
 
 
-@pytest.fixture(params=["cpu", pytest.param("emulated", marks=SWEPT), GPU])
+@pytest.fixture(params=["cpu", EMULATED, GPU])
 def device(request):
     """The name of each device that a test should pass on."""
     return device_name(request)
 
 
-@pytest.fixture(params=[pytest.param("emulated", marks=pytest.mark.cuda_emulated), GPU])
+@pytest.fixture(params=[EMULATED, GPU])
 def cuda(request):
     """The name "cuda", once for the emulator and once for a real GPU."""
     return device_name(request)

@@ -23,9 +23,6 @@ from miniflow import distributed
 from miniflow.backends import cache
 
 MPIEXEC = shutil.which("mpiexec", path=sysconfig.get_path("scripts")) or shutil.which("mpiexec")
-needs_mpi = pytest.mark.skipif(
-    not (MPIEXEC and importlib.util.find_spec("mpi4py")), reason="needs mpi4py and mpiexec (the mpich wheel)"
-)
 
 
 def launch(ranks, job, *arguments):

@@ -88,7 +88,6 @@ def plan_both_ways(op, case, library, sources):
 compiled = set()
 
 
-@pytest.mark.cuda_sweep
 @pytest.mark.parametrize("type", BUILT_IN)
 def test_op_compiles(type, ptx_of, sources):
     op, single = mf.registry.op(type), []

@@ -7,7 +7,7 @@ from functools import partial
 import emulator
 import numpy as np
 import pytest
-from mpi_jobs import launch, needs_mpi, shard, succeeds
+from mpi_jobs import launch, shard, succeeds
 from support import ranker, ranker_batch, run_python
 
 import miniflow as mf
@@ -48,7 +48,7 @@ def job_ranker():
     assert_matches_one_process(partial(ranker, dtype="float64"), clipped, batches, tolerance=1e-9)
 
 
-@needs_mpi
+@pytest.mark.mpi
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_ranks_match_one_process_on_unequal_and_empty_shards(ranks):
     succeeds(ranks, job_ranker)
@@ -91,7 +91,7 @@ def job_losses():
     assert_matches_one_process(plain, mf.optimizer.SGD, batches, check_nan=True)
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_any_function_of_sums_and_means_matches_one_process():
     succeeds(2, job_losses)
 
@@ -109,7 +109,7 @@ def job_dropout():
         assert len(set(MPI.COMM_WORLD.allgather(mask.data.tobytes()))) == 2
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_ranks_draw_their_own_dropout_masks():
     succeeds(2, job_dropout)
 
@@ -150,7 +150,7 @@ def job_state(directory):
     assert distributed.local_rank() == rank
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_rank_0_sets_the_state_and_ranks_share_the_cores(tmp_path):
     succeeds(2, job_state, tmp_path)
 
@@ -162,7 +162,7 @@ def job_on_cuda(emulate):
     assert_matches_one_process(ranker, mf.optimizer.SGD, [ranker_batch(rng, 6) for _ in range(4)], "cuda")
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_cuda_tensors_take_the_same_path(cuda):
     succeeds(2, job_on_cuda, sys.modules["cupy"].__name__ != "cupy")
 
@@ -197,7 +197,7 @@ def job_failing(fault):
                 raise
 
 
-@needs_mpi
+@pytest.mark.mpi
 @pytest.mark.parametrize(
     ("fault", "message"),
     [

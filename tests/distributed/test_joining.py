@@ -7,7 +7,7 @@ from pathlib import Path
 import emulator
 import numpy as np
 import pytest
-from mpi_jobs import needs_mpi, succeeds
+from mpi_jobs import succeeds
 
 import miniflow as mf
 from miniflow import distributed
@@ -137,12 +137,12 @@ def job_losses(*names, device="cpu"):
             assert_close(got[: len(fetches)], wanted, name)
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_mixing_is_joined_exactly():
     succeeds(2, job_losses)
 
 
-@needs_mpi
+@pytest.mark.mpi
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 def test_in_batch_negatives_are_exact(ranks):
     succeeds(ranks, job_losses, "in-batch negatives", "gathered sequences")
@@ -154,7 +154,7 @@ def job_on_cuda(emulate):
     job_losses("in-batch negatives", "gathered sequences", "padded and unpadded", device="cuda")
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_cuda_tensors_are_gathered(cuda):
     succeeds(2, job_on_cuda, sys.modules["cupy"].__name__ != "cupy")
 
@@ -183,7 +183,7 @@ def job_batch_norm(directory):
         assert_close(got, map(np.asarray, wanted), "the test clone")
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_batch_norm_and_other_state_follow_the_joined_batch(tmp_path):
     succeeds(2, job_batch_norm, tmp_path)
 
@@ -196,7 +196,7 @@ def job_fixed_shapes():
         assert_close(got, alone(LOSSES[name], *shards([]), rows=6), name)
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_a_batch_of_fixed_size_is_followed_too():
     succeeds(2, job_fixed_shapes)
 
@@ -223,7 +223,7 @@ def job_per_rank():
         assert_close(got, map(sum, zip(*parts, strict=True)), loss_of.__name__)
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_per_rank_rows_are_used_alone_and_the_final_mean_is_joined():
     succeeds(2, job_per_rank)
 
@@ -245,7 +245,7 @@ def job_gathered_values():
             assert gathered.tolist() == marked.tolist() == own.tolist() and offset.data == 0
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_all_gather_joins_lods_and_is_the_identity_in_a_test_clone():
     succeeds(3, job_gathered_values)
 
@@ -267,6 +267,6 @@ def job_saved(directory):
     assert scope["w"].tolist() == [[-0.5 * (3 + 9)]]
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_saved_programs_keep_their_collectives(tmp_path):
     succeeds(2, job_saved, tmp_path)

@@ -11,7 +11,7 @@ import re
 import numpy as np
 import pytest
 from fuzzing import FUZZ, tally
-from mpi_jobs import needs_mpi, succeeds
+from mpi_jobs import succeeds
 from support import FULL
 
 import miniflow as mf
@@ -213,7 +213,7 @@ def job_random_losses():
     assert len(starts) / 2 <= answered < len(starts)
 
 
-@needs_mpi
+@pytest.mark.mpi
 @pytest.mark.generated
 def test_a_random_loss_gives_one_process_s_gradient_or_is_refused():
     answered, refused = re.search(r"(\d+) answered, (\d+) refused", succeeds(2, job_random_losses)).groups()

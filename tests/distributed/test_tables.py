@@ -10,7 +10,7 @@ from pathlib import Path
 import emulator
 import numpy as np
 import pytest
-from mpi_jobs import launch, needs_mpi, shard, succeeds
+from mpi_jobs import launch, shard, succeeds
 from safetensors.numpy import load_file
 from support import FULL, ranker, ranker_batch
 
@@ -122,7 +122,7 @@ def job_training(threads):
         assert_matches_one_process(many_lookups, OPTIMIZERS[0], batches, tables, 1e-10, **options)
 
 
-@needs_mpi
+@pytest.mark.mpi
 @pytest.mark.parametrize(("ranks", "threads"), [(2, 2), (3, 1)] + [(2, 1)] * FULL)
 def test_sharded_training_matches_one_process(ranks, threads):
     succeeds(ranks, job_training, threads)
@@ -135,7 +135,7 @@ def job_on_cuda(emulate):
     assert_matches_one_process(ranker, optimizer.SGD, [ranker_batch(rng, 6) for _ in range(4)], device="cuda")
 
 
-@needs_mpi
+@pytest.mark.mpi
 @pytest.mark.slow
 def test_tables_are_sharded_on_cuda_too(cuda):
     succeeds(2, job_on_cuda, sys.modules["cupy"].__name__ != "cupy")
@@ -171,7 +171,7 @@ def job_sampled_softmax(directory):
         ]
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_sampled_softmax_learns_with_and_without_sharding(tmp_path):
     succeeds(2, job_sampled_softmax, tmp_path)
 
@@ -228,7 +228,7 @@ def job_resume(directory, first):
     assert os.listdir(directory) == ["model"]
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_a_file_saved_on_three_ranks_resumes_on_two_and_on_one(tmp_path):
     for ranks, first in (3, 0), (2, 4):
         succeeds(ranks, job_resume, tmp_path, first)
@@ -275,7 +275,7 @@ def job_failures(directory):
             mf.save(path, program, mine.scope)
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_a_failure_on_one_rank_is_one_on_all_and_changes_nothing(tmp_path):
     succeeds(3, job_failures, tmp_path)
 
@@ -293,7 +293,7 @@ def job_evaluating_alone():
     executor.run(program, bag_batch(0))
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_a_rank_does_not_wait_for_ever_to_evaluate_and_the_job_then_ends():
     status, output = launch(2, job_evaluating_alone)
     waiting = "for the others to look up, as all ranks must, the sharded table"
@@ -319,7 +319,7 @@ def job_memory(directory):
     assert np.array_equal(scope[loaded.parameters[0]].data[11:], one.scope[alone.parameters[0]].data[11:])
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_no_rank_holds_a_whole_table_yet_it_starts_as_in_one_process(tmp_path):
     succeeds(2, job_memory, tmp_path)
 
@@ -337,7 +337,7 @@ class ColumnwiseSGD(optimizer.Optimizer):
         L.assign(param, param - rate * L.softmax(grad, axis=0))
 
 
-@needs_mpi
+@pytest.mark.mpi
 @pytest.mark.parametrize(
     ("use", "make"),
     [
@@ -359,7 +359,7 @@ def test_a_dense_use_is_refused_by_name(use, make):
     assert program.operations == operations and not program.sharded
 
 
-@needs_mpi
+@pytest.mark.mpi
 @pytest.mark.parametrize(
     ("tables", "message"),
     [("table", "a list of tables"), (["tabel"], "did you mean 'table'"), (["query"], "parameter")],

@@ -7,7 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from mpi_jobs import needs_mpi, succeeds
+from mpi_jobs import succeeds
 from numpy.testing import assert_allclose, assert_array_equal
 from support import run_python
 
@@ -188,6 +188,6 @@ def job_training():
     assert_allclose(*trained, 1e-5, 1e-7)
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_ranks_train_as_one_process_does():
     succeeds(2, job_training)

@@ -6,7 +6,7 @@ from itertools import groupby, product
 import numpy as np
 import pytest
 from fuzzing import pick, seeds, tally
-from mpi_jobs import needs_mpi, succeeds
+from mpi_jobs import succeeds
 from support import ragged
 
 import miniflow as mf
@@ -277,6 +277,6 @@ def job_training():
         np.testing.assert_allclose(mine.scope[got], one.scope[wanted], rtol=1e-10, equal_nan=False)
 
 
-@needs_mpi
+@pytest.mark.mpi
 def test_ranks_train_as_one_process_does():
     succeeds(2, job_training)
